@@ -1,0 +1,2 @@
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin

@@ -1,0 +1,119 @@
+"""What buildcache asks of an engine: compile a region, load the result, launch on addresses."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+
+from buildcache.engines.cpu import cpu_target
+from buildcache.spans import Span
+
+if TYPE_CHECKING:
+    import onnx
+
+Range: TypeAlias = tuple[int, int | None]
+"""The inclusive bounds of a dimension. An upper bound of None is unlimited."""
+
+Launch: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+"""Runs one task, from any number of threads at once: `launch(inputs, outputs) -> results`.
+
+Tensor inputs are C-contiguous arrays, aligned to the engine's `alignment`; they must not be
+written. An output is an array to fill, or None where the engine allocates. Each result is either
+the array that was given, or a value that the engine never touches again and that shares no memory
+with an input. buildcache copies it to the given array, if there was one.
+"""
+
+
+class ReadMode(enum.IntEnum):
+    """A hint on how long a task's input is worth keeping in the device's L2 cache."""
+
+    READ_LAST = 1
+    READ_INVALID = 2
+    NOT_NEED_WRITEBACK = 3
+
+
+class Region(NamedTuple):
+    """A piece of a graph, as a complete ONNX model that the engine may edit."""
+
+    model: onnx.ModelProto
+    bound: int = 0
+    """How many of the model's inputs, counted from the last, are bound weights."""
+    ranges: Sequence[Sequence[Range] | None] = ()
+    """The bounds of each dimension of each input; None, or left out, where nothing is known."""
+    data_folder: Path | None = None
+    """Where the model's external data is. Only a model too large for protobuf has any."""
+
+
+class Binary(NamedTuple):
+    """A compiled region."""
+
+    code: bytes
+    """Read from the database at each load, so best kept small."""
+    data: Path | None = None
+    """A large file to map. It is named `data` at each load, but its folder varies."""
+    tensors: Sequence[Span] = ()
+    """The tensors in `data`, so that models can share equal ones. Not given back to `load`."""
+    info: Mapping[str, Any] = {}
+    """Compile information, as JSON values. Given back to `load`, and shown to the user."""
+
+
+class Kernel(ABC):
+    """A loaded binary, shared by every task of a model that launches it."""
+
+    @abstractmethod
+    def link(self, weights: Sequence[Any], read_modes: Sequence[ReadMode]) -> Launch:
+        """Fix one task's bound weights, and return what launches it on the other inputs.
+
+        The weights are 64-byte-aligned arrays that never change. There is a read mode for each
+        input, and then for each weight.
+        """
+
+
+class Engine(ABC):
+    """A compiler and its runtime, with one set of options. Import the library in `__init__`."""
+
+    name: ClassVar[str]
+    default_weights: ClassVar[str] = "baked"
+    alignment: ClassVar[int] = 1
+    """Inputs are copied unless aligned to this many bytes (at most 64) and to their elements."""
+    in_place_ops: ClassVar[frozenset[str]] = frozenset()
+    """Elementwise operators that may write their output over an input of the same type."""
+    full_onnx: ClassVar[bool] = False
+    """Whether ports may be sequences, optionals, strings or of unknown rank, and inputs that
+    have an initializer may be given or left as None."""
+    uses_ranges: ClassVar[bool] = False
+    """Whether bounded dimensions make a better kernel than unlimited ones."""
+    parallel_compiles: ClassVar[bool] = False
+    """Whether compiling distinct regions on several threads is safe and pays."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = dict(options)
+
+    @property
+    @abstractmethod
+    def version(self) -> str:
+        """Changes whenever an old binary may be unfit, or a new compile may differ."""
+
+    @property
+    def target(self) -> str:
+        """The device that binaries are made for."""
+        return cpu_target()
+
+    @abstractmethod
+    def compile(self, region: Region, folder: Path | None) -> Binary:
+        """Compile a region, writing files only in the empty `folder`.
+
+        Raise OSError if the result cannot be saved. buildcache then asks again with no folder,
+        for a binary that is all in `code` and is run without being stored.
+        """
+
+    @abstractmethod
+    def load(self, binary: Binary) -> Kernel:
+        """Load a binary without compiling. Its file may be deleted once its tasks are linked."""
+
+    def generalize(self, sizes: Sequence[int], layout: str) -> Sequence[Range] | None:
+        """The ranges to compile for an input of these sizes, or None for the standard buckets."""
+        return None

@@ -1,0 +1,63 @@
+"""The rows that the store keeps. Ids and digests are lower-case hex; a blob is named by its id."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from buildcache.digests import Bytes
+
+
+class Entry(NamedTuple):
+    """One cached result. It keeps its blobs and kernels alive."""
+
+    fingerprint: str
+    kind: str
+    """"model", "file" or "command"."""
+    name: str
+    """A label for people, such as the name of the source's file."""
+    parts: Mapping[str, str]
+    """What the fingerprint is a digest of. Entries are indexed by the part "structure"."""
+    blobs: Mapping[str, str]
+    """Blob ids by role, such as "root" and "weights"."""
+    kernels: tuple[str, ...] = ()
+    build_seconds: float = 0.0
+
+
+class Binding(NamedTuple):
+    """Leads from a source and a request to an entry, so that a hit need not parse the source.
+
+    Identified by (source, request, fingerprint). It lives as long as its entry.
+    """
+
+    source: str
+    """The digest of the source, external data included. Graph keys point to this."""
+    request: str
+    """The digest of the options that the source was built with."""
+    fingerprint: str
+    main_file: str = ""
+    """The digest of the source without its external data."""
+    external: tuple[str, ...] = ()
+    """The external data files that the main file names."""
+    details: str | None = None
+    """The blob with what belongs to this source and not to the entry, such as its metadata."""
+
+
+class StoredKernel(NamedTuple):
+    """A compiled region. It lives as long as an entry lists it."""
+
+    digest: str
+    family: str
+    """The digest of the descriptor without its shapes."""
+    ranged: bool
+    """Whether it serves more than one shape."""
+    descriptor: str
+    code: str
+    data: str | None
+    info: Mapping[str, Any]
+
+
+class Piece(NamedTuple):
+    """A tensor to store at an offset of a blob."""
+
+    offset: int
+    data: Bytes
+    float_width: int = 0
