@@ -45,6 +45,8 @@ class Region(NamedTuple):
     """The bounds of each dimension of each input; None, or left out, where nothing is known."""
     data_folder: Path | None = None
     """Where the model's external data is. Only a model too large for protobuf has any."""
+    alone: bool = True
+    """Whether it is the whole graph. If not, its kernel takes turns with others on the CPU."""
 
 
 class Binary(NamedTuple):
@@ -113,6 +115,13 @@ class Engine(ABC):
     @abstractmethod
     def load(self, binary: Binary) -> Kernel:
         """Load a binary without compiling. Its file may be deleted once its tasks are linked."""
+
+    def prepack(self, binary: Binary, folder: Path) -> Binary | None:
+        """Make, without compiling, a variant of a binary with a file that loads faster here.
+
+        It is kept beside the database for later loads, and is never shared with other machines.
+        """
+        return None
 
     def generalize(self, sizes: Sequence[int], layout: str) -> Sequence[Range] | None:
         """The ranges to compile for an input of these sizes, or None for the standard buckets."""

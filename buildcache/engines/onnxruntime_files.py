@@ -1,0 +1,81 @@
+"""Edits the optimised model that onnxruntime saves. Only a compile imports this."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from buildcache.spans import Span
+
+# Smaller data goes into the model, which saves a file, a map and a checksum at each load.
+_INLINE_BYTES = 256 << 10
+_FLOAT_WIDTHS: dict[int, int] = {
+    onnx.TensorProto.FLOAT16: 2,
+    onnx.TensorProto.BFLOAT16: 2,
+    onnx.TensorProto.FLOAT: 4,
+    onnx.TensorProto.DOUBLE: 8,
+}
+
+
+def read_saved(path: Path, data: Path) -> tuple[onnx.ModelProto, list[Span]]:
+    """Read a saved model and find its tensors in `data`, none if it needs no such file."""
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        raise OSError("onnxruntime saved only a part of the model") from None
+    size = data.stat().st_size if data.exists() else 0
+    spans = set()
+    for tensor in _tensors(model.graph):
+        fields = {field.key: field.value for field in tensor.external_data}
+        if fields.get("location") != data.name:
+            continue
+        span = Span(
+            int(fields.get("offset", 0)),
+            int(fields["length"]),
+            _FLOAT_WIDTHS.get(tensor.data_type, 0),
+        )
+        if span.offset + span.length > size:
+            raise OSError("onnxruntime saved only a part of the weights")
+        if size >= _INLINE_BYTES:
+            spans.add(span)
+            continue
+        with data.open("rb") as file:
+            file.seek(span.offset)
+            tensor.raw_data = file.read(span.length)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return model, sorted(spans)
+
+
+def declare_constant(model: onnx.ModelProto, names: Collection[str]) -> None:
+    """Turn inputs into initializers with no bytes, to be given by address at each load.
+
+    onnxruntime prepacks constants but not inputs, and that is most of what binding would cost.
+    """
+    graph = model.graph
+    for index in reversed(range(len(graph.input))):
+        port = graph.input[index]
+        if port.name in names:
+            tensor = graph.initializer.add(
+                name=port.name,
+                data_type=port.type.tensor_type.elem_type,
+                dims=[dimension.dim_value for dimension in port.type.tensor_type.shape.dim],
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+            # The location must exist. A folder does, and can never be misread as the weight.
+            tensor.external_data.add(key="location", value=".")
+            del graph.input[index]
+
+
+def operator_counts(model: onnx.ModelProto) -> dict[str, int]:
+    return dict(Counter(node.op_type for node in model.graph.node).most_common())
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _tensors(attribute.g)
