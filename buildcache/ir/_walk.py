@@ -1,0 +1,100 @@
+"""Visits nodes and graphs across subgraph boundaries."""
+
+from collections.abc import Iterator
+
+from onnx_ir import AttributeType, Graph, Model, Node, Value
+
+from buildcache.errors import GraphError
+
+GE_DOMAIN = "ge"
+# Protobuf parses 100 levels of messages, and each level of subgraphs takes three.
+MAX_NESTING = 30
+
+_GRAPH, _GRAPHS = AttributeType.GRAPH, AttributeType.GRAPHS
+
+
+def subgraphs(node: Node) -> list[Graph]:
+    """The graphs that a node holds directly, in the order of their attributes' names."""
+    attributes = node.attributes.data
+    held: list[Graph] = []
+    for name in sorted(attributes):
+        attribute = attributes[name]
+        if attribute.type is _GRAPH and attribute.value is not None:
+            held.append(attribute.value)
+        elif attribute.type is _GRAPHS and attribute.value is not None:
+            held.extend(attribute.value)
+    return held
+
+
+def all_graphs(scope: Model | Graph) -> Iterator[Graph]:
+    """A graph and its subgraphs at every depth, outer first; of a model, its functions' too."""
+    if isinstance(scope, Model):
+        roots = [scope.graph, *(function.graph for function in scope.functions.values())]
+    else:
+        roots = [scope]
+    pending = [(graph, 0) for graph in reversed(roots)]
+    while pending:
+        graph, depth = pending.pop()
+        check_nesting(depth)
+        yield graph
+        pending += [(held, depth + 1) for node in graph for held in subgraphs(node)][::-1]
+
+
+def find_nodes(
+    scope: Model | Graph, *, name: str | None = None, op_type: str | None = None
+) -> list[Node]:
+    """The nodes with this name and type, or all of them, in subgraphs and functions too."""
+    return [
+        node
+        for graph in all_graphs(scope)
+        for node in graph
+        if name in (None, node.name) and op_type in (None, node.op_type)
+    ]
+
+
+def parent_node(scope: Model | Graph, graph: Graph) -> Node | None:
+    """The node within `scope` that holds a subgraph, or None if there is none."""
+    holders = (node for node in find_nodes(scope) if any(g is graph for g in subgraphs(node)))
+    return next(holders, None)
+
+
+def defined_values(graph: Graph) -> list[Value]:
+    """A graph's inputs, its other initializers, then its nodes' outputs."""
+    return [
+        *graph.inputs,
+        *(value for value in graph.initializers.values() if not value.is_graph_input()),
+        *(value for node in graph for value in node.outputs),
+    ]
+
+
+def is_omitted(output: Value) -> bool:
+    """ONNX leaves out an optional output by giving it an empty name."""
+    return output.name == "" and not output.uses() and not output.is_graph_output()
+
+
+def is_ge(node: Node, *op_types: str) -> bool:
+    return node.domain == GE_DOMAIN and node.op_type in op_types
+
+
+def graph_of(*nodes: Node) -> Graph:
+    """The one graph that all these nodes are in."""
+    if not nodes:
+        raise GraphError("no nodes were given")
+    graph = nodes[0].graph
+    if graph is None:
+        raise GraphError(f"{mention(nodes[0])} is in no graph")
+    for node in nodes:
+        if node.graph is not graph:
+            raise GraphError(f"{mention(node)} and {mention(nodes[0])} are not in the same graph")
+    return graph
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise GraphError(f"subgraphs are nested more than {MAX_NESTING} deep")
+
+
+def mention(node: Node) -> str:
+    """How an error message refers to a node."""
+    name = node.name or next((value.name for value in node.outputs if value.name), None)
+    return f"{node.op_type} node {name!r}" if name else f"an unnamed {node.op_type} node"
