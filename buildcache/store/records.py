@@ -1,6 +1,6 @@
 """The rows that the store keeps. Ids and digests are lower-case hex; a blob is named by its id."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from buildcache.digests import Bytes
@@ -61,3 +61,22 @@ class Piece(NamedTuple):
     offset: int
     data: Bytes
     float_width: int = 0
+
+
+class Parcel(NamedTuple):
+    """Rows that are published together, or that travel together to another store."""
+
+    entries: Sequence[Entry] = ()
+    kernels: Sequence[StoredKernel] = ()
+    bindings: Sequence[Binding] = ()
+    """Last used first."""
+    keys: Sequence[tuple[str, str]] = ()
+    """Each graph key with the source that it points to."""
+    pinned: Sequence[str] = ()
+
+    def blobs(self) -> list[str]:
+        """Every blob that the rows name, once each."""
+        named: list[str | None] = [blob for entry in self.entries for blob in entry.blobs.values()]
+        named += [blob for kernel in self.kernels for blob in (kernel.code, kernel.data)]
+        named += [binding.details for binding in self.bindings]
+        return [blob for blob in dict.fromkeys(named) if blob]

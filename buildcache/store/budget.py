@@ -1,0 +1,170 @@
+"""Keeps the folder within its cap, evicting entries and unpacked files least recently used first.
+
+This is on the standard sqlite3 because a hit that unpacks a file may have to evict.
+"""
+
+import heapq
+from collections.abc import Collection, Generator, Iterable
+from contextlib import closing
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from buildcache.errors import CacheFault
+from buildcache.store import folders
+from buildcache.store.database import Database, checkpoint
+from buildcache.store.links import Links, ids
+
+EMPTY_SIZE = 512 << 10
+"""What a database with no entries takes, with the index of its WAL."""
+
+_ROW_SIZE = 1024  # A generous guess at the rows and page slack that come with a chunk.
+_WAL_INDEX_SIZE = 32 << 10
+_VACUUM_PAGES = 1024
+_EVICTIONS_PER_TRANSACTION = 16
+
+_FILE_BYTES = "SELECT total(size) FROM files"
+_FILE_NAMES = "SELECT name FROM files"
+_FILE_BYTES_OF_BLOB = "SELECT total(size) FROM files WHERE blob = ?"
+_CHUNK_BYTES = "SELECT length(data) FROM chunks WHERE digest = ?"
+_PINNED = "SELECT fingerprint FROM entries WHERE pinned = 1"
+_OLDEST_ENTRIES = "SELECT last_used, fingerprint FROM entries WHERE pinned = 0 ORDER BY last_used"
+_OLDEST_FILES = "SELECT last_used, name, blob, size FROM files ORDER BY last_used"
+
+
+class Candidate(NamedTuple):
+    """Something that can be evicted. At equal age a file goes first: it can be made again."""
+
+    last_used: int
+    is_entry: bool
+    name: str
+    blob: str = ""
+    size: int = 0
+
+
+class Budget:
+    def __init__(self, database: Database, max_size: int) -> None:
+        self.database = database
+        self.max_size = max_size
+
+    def require_room(self, connection: Connection, fingerprints: Iterable[str]) -> None:
+        """Refuse entries that would not fit beside the pinned ones if all else were evicted."""
+        if database_bytes(connection) <= self.max_size:
+            return
+        links = Links(connection, self.database.folder)
+        pinned = _pinned(connection, links)
+        kept = pinned | links.below(f"entry:{fingerprint}" for fingerprint in fingerprints)
+        if (needed := EMPTY_SIZE + _footprint(connection, kept)) > self.max_size:
+            advice = "raise max_size, or unpin something" if pinned else "raise max_size"
+            raise CacheFault(
+                f"no room in the cache: {needed:,} bytes must stay, pinned entries included, "
+                f"and the cap is {self.max_size:,}; {advice}"
+            )
+
+    def has_room_for_file(self, connection: Connection, blob: str, size: int) -> bool:
+        """Whether a file fits beside what is pinned and the entries that use it."""
+        if used_bytes(connection) + size <= self.max_size:
+            return True
+        links = Links(connection, self.database.folder)
+        in_use = links.below(f"entry:{each}" for each in self.users(connection, blob))
+        files = sum(_number(connection, _FILE_BYTES_OF_BLOB, each) for each in ids("blob", in_use))
+        stored = _footprint(connection, in_use | _pinned(connection, links))
+        return EMPTY_SIZE + stored + files + size <= self.max_size
+
+    def users(self, connection: Connection, blob: str) -> set[str]:
+        return ids("entry", Links(connection, self.database.folder).above([f"blob:{blob}"]))
+
+    def enforce(self, spare: Collection[str] = ()) -> None:
+        """Evict down to the cap, sparing these entries and their files."""
+        with self.database.snapshot() as connection:
+            if connection is None:
+                return
+            over = used_bytes(connection) > self.max_size
+            slack = _pages(connection, "freelist_count") + folders.size_of(self.database.wal)
+            if used_bytes(connection) + slack <= self.max_size:
+                return
+        while over:
+            with self.database.transaction() as connection:
+                over = self._evict_some(connection, spare)
+        self.shrink()
+
+    def shrink(self) -> None:
+        """Give free pages back to the file system, a few at a time to keep the WAL small."""
+        with self.database.connection() as connection:
+            if connection:
+                free = _number(connection, "PRAGMA freelist_count")
+                for _ in range(0, free, _VACUUM_PAGES):
+                    # Run by execute, this pragma would free only one page.
+                    connection.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
+                    checkpoint(connection)
+                checkpoint(connection)
+
+    def reconcile_files(self, connection: Connection) -> None:
+        """Forget files that someone has deleted, and delete those that nothing accounts for."""
+        links = Links(connection, self.database.folder)
+        unpacked = self.database.folder / "unpacked"
+        present = set(folders.names_in(unpacked))
+        known = {str(name) for (name,) in connection.execute(_FILE_NAMES).fetchall()}
+        for name in known - present:
+            links.remove_file(name)
+        for name in present - known:
+            folders.remove(unpacked / name)
+
+    def _evict_some(self, connection: Connection, spare: Collection[str]) -> bool:
+        """Returns whether there is more to do."""
+        self.reconcile_files(connection)
+        links = Links(connection, self.database.folder)
+        spare_blobs = ids("blob", links.below(f"entry:{each}" for each in spare))
+        victims = []
+        with closing(oldest_first(connection)) as candidates:
+            for each in candidates:
+                if not (each.name in spare if each.is_entry else each.blob in spare_blobs):
+                    victims.append(each)
+                if len(victims) == _EVICTIONS_PER_TRANSACTION:
+                    break
+        changes = connection.total_changes
+        for victim in victims:
+            if used_bytes(connection) <= self.max_size:
+                return False
+            (links.remove_entry if victim.is_entry else links.remove_file)(victim.name)
+        return connection.total_changes > changes
+
+
+def oldest_first(connection: Connection) -> Generator[Candidate, None, None]:
+    with (
+        closing(connection.execute(_OLDEST_ENTRIES)) as entries,
+        closing(connection.execute(_OLDEST_FILES)) as files,
+    ):
+        yield from heapq.merge(
+            (Candidate(used, True, str(fingerprint)) for used, fingerprint in entries),
+            (Candidate(used, False, str(name), blob, size) for used, name, blob, size in files),
+        )
+
+
+def database_bytes(connection: Connection) -> int:
+    """The size of the database once its WAL is emptied and its free pages are given back."""
+    return _pages(connection, "page_count") - _pages(connection, "freelist_count") + _WAL_INDEX_SIZE
+
+
+def used_bytes(connection: Connection) -> int:
+    return database_bytes(connection) + _number(connection, _FILE_BYTES)
+
+
+def stored_bytes(connection: Connection, nodes: Iterable[str]) -> int:
+    """The compressed size of the chunks among the nodes."""
+    return sum(_number(connection, _CHUNK_BYTES, digest) for digest in ids("chunk", nodes))
+
+
+def _footprint(connection: Connection, nodes: Collection[str]) -> int:
+    return stored_bytes(connection, nodes) + _ROW_SIZE * len(nodes)
+
+
+def _pinned(connection: Connection, links: Links) -> set[str]:
+    return links.below(f"entry:{each}" for (each,) in connection.execute(_PINNED).fetchall())
+
+
+def _pages(connection: Connection, pragma: str) -> int:
+    return _number(connection, f"PRAGMA {pragma}") * _number(connection, "PRAGMA page_size")
+
+
+def _number(connection: Connection, sql: str, *parameters: str) -> int:
+    return sum(int(value) for (value,) in connection.execute(sql, parameters).fetchall())

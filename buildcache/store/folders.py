@@ -1,0 +1,83 @@
+"""What the store asks of the file system."""
+
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+from buildcache.errors import BuildCacheWarning, UsageError
+
+MOUNTS = Path("/proc/self/mounts")
+_NETWORK_TYPES = frozenset(
+    b"9p afs beegfs ceph cifs fuse.ceph-fuse fuse.gcsfuse fuse.glusterfs fuse.juicefs fuse.rclone"
+    b" fuse.s3fs fuse.sshfs gpfs lustre nfs nfs4 smb3 smbfs".split()
+)
+
+
+def nearest_folder(folder: Path) -> Path:
+    """The folder itself, or the ancestor in which it would be created."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not os.path.isdir(existing):
+        raise UsageError(f"the cache folder cannot be {folder}, because {existing} is a file")
+    return existing
+
+
+def warn_if_networked(folder: Path) -> None:
+    try:
+        mounts = [line.split() for line in MOUNTS.read_bytes().splitlines()]
+    except OSError:
+        return
+    place = os.fsencode(os.path.realpath(folder)).replace(b" ", rb"\040") + b"/"
+    above = {point: kind for _, point, kind, *_ in mounts if place.startswith(_with_slash(point))}
+    if above and (kind := above[max(above, key=len)]) in _NETWORK_TYPES:
+        warnings.warn(
+            f"the cache folder {folder} is on a network file system ({kind.decode()}), where "
+            "SQLite's locks are unsafe; keep it on a local disk and share it with remote=",
+            BuildCacheWarning,
+            stacklevel=2,
+        )
+
+
+def _with_slash(point: bytes) -> bytes:
+    return point.rstrip(b"/") + b"/"
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def size_of(path: Path) -> int:
+    """The size of a file, which is 0 if there is none."""
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def tree_size(folder: Path) -> int:
+    return sum(size_of(Path(root, name)) for root, _, names in os.walk(folder) for name in names)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or folder that someone else may be removing too."""
+    with suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            for name in names_in(path):
+                remove(path / name)
+            path.rmdir()
+        else:
+            path.unlink()
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file if it is on the same file system and has no other name, or else copy it."""
+    if not source.is_symlink() and source.stat().st_nlink == 1:
+        with suppress(OSError):
+            os.replace(source, target)
+            return
+    import shutil
+
+    shutil.copyfile(source, target)

@@ -1,0 +1,101 @@
+"""What keeps what alive: entry → kernel → blob → chunk, and a writer → what it has put so far.
+
+This is on the standard sqlite3 because a hit that unpacks a file may have to evict.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from sqlite3 import Connection
+
+from buildcache.store import folders
+
+_CHILDREN = "SELECT child FROM links WHERE parent = ?"
+_PARENTS = "SELECT parent FROM links WHERE child = ?"
+_HAS_PARENT = "SELECT 1 FROM links WHERE child = ? LIMIT 1"
+_LINK = "INSERT OR IGNORE INTO links (parent, child) VALUES (?, ?)"
+_UNLINK = "DELETE FROM links WHERE parent = ? AND child = ?"
+_WRITERS = "SELECT DISTINCT substr(parent, 8) FROM links WHERE parent GLOB 'writer:*'"
+_FILES_OF_BLOB = "SELECT name FROM files WHERE blob = ?"
+_DELETE_FILE = "DELETE FROM files WHERE name = ?"
+_DELETE_KERNEL = "DELETE FROM kernels WHERE digest = ?"
+_DELETE_BLOB = "DELETE FROM blobs WHERE id = ?"
+_DELETE_CHUNK = "DELETE FROM chunks WHERE digest = ?"
+_DELETE_ENTRY = "DELETE FROM entries WHERE fingerprint = ?"
+_SOURCES = "SELECT source FROM bindings WHERE fingerprint = ?"
+_DELETE_BINDINGS = "DELETE FROM bindings WHERE fingerprint = ?"
+_DELETE_KEYS = """
+    DELETE FROM graph_keys
+    WHERE source = ?1 AND NOT EXISTS (SELECT 1 FROM bindings WHERE source = ?1)"""
+_DELETE = {"kernel": _DELETE_KERNEL, "blob": _DELETE_BLOB, "chunk": _DELETE_CHUNK}
+
+
+class Links:
+    """The links as one transaction sees them. A node is named "<kind>:<id>"."""
+
+    def __init__(self, connection: Connection, folder: Path) -> None:
+        self._connection = connection
+        self._unpacked = folder / "unpacked"
+
+    def add(self, parent: str, children: Iterable[str]) -> None:
+        self._connection.executemany(_LINK, [(parent, child) for child in children])
+
+    def replace(self, parent: str, children: Iterable[str]) -> None:
+        """Give a node these children only, and delete whatever that leaves with no parent."""
+        kept = set(children)
+        self.add(parent, kept)
+        for child in self._column(_CHILDREN, parent):
+            if child not in kept:
+                self._connection.execute(_UNLINK, (parent, child))
+                self.collect(child)
+
+    def collect(self, node: str) -> None:
+        """Delete a kernel, blob or chunk if nothing needs it."""
+        kind, _, name = node.partition(":")
+        if kind in _DELETE and not self._column(_HAS_PARENT, node):
+            self._connection.execute(_DELETE[kind], (name,))
+            if kind == "blob":
+                for file in self._column(_FILES_OF_BLOB, name):
+                    self.remove_file(file)
+            if kind != "chunk":
+                self.replace(node, ())
+
+    def remove_entry(self, fingerprint: str) -> None:
+        sources = self._column(_SOURCES, fingerprint)
+        self._connection.execute(_DELETE_ENTRY, (fingerprint,))
+        self._connection.execute(_DELETE_BINDINGS, (fingerprint,))
+        self._connection.executemany(_DELETE_KEYS, [(source,) for source in sources])
+        self.replace(f"entry:{fingerprint}", ())
+
+    def remove_file(self, name: str) -> None:
+        """The file goes before the commit, since a row without its file does no harm."""
+        self._connection.execute(_DELETE_FILE, (name,))
+        if name.isalnum():  # A damaged row must not name a path.
+            folders.remove(self._unpacked / name)
+
+    def writers(self) -> list[str]:
+        return self._column(_WRITERS)
+
+    def below(self, nodes: Iterable[str]) -> set[str]:
+        """The nodes and all that they keep alive."""
+        return self._reach(_CHILDREN, nodes)
+
+    def above(self, nodes: Iterable[str]) -> set[str]:
+        """The nodes and all that keeps them alive."""
+        return self._reach(_PARENTS, nodes)
+
+    def _reach(self, sql: str, nodes: Iterable[str]) -> set[str]:
+        reached = set(nodes)
+        pending = list(reached)
+        while pending:
+            fresh = set(self._column(sql, pending.pop())) - reached
+            reached |= fresh
+            pending += [node for node in fresh if not node.startswith("chunk:")]
+        return reached
+
+    def _column(self, sql: str, *parameters: str) -> list[str]:
+        return [str(value) for (value,) in self._connection.execute(sql, parameters).fetchall()]
+
+
+def ids(kind: str, nodes: Iterable[str]) -> set[str]:
+    """The ids of the nodes of one kind."""
+    return {node[len(kind) + 1 :] for node in nodes if node.startswith(f"{kind}:")}

@@ -1,0 +1,79 @@
+"""Seals records with a checksum. A row's other columns only find it, and are never believed."""
+
+import json
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from buildcache.digests import digest
+from buildcache.errors import UsageError
+from buildcache.store.faults import Damaged
+from buildcache.store.records import Binding, Entry, StoredKernel
+
+MAX_KEY_LENGTH = 1024
+_CHECKSUM_SIZE = 16
+
+
+def check_key(key: str) -> None:
+    if not isinstance(key, str):
+        raise UsageError(f"a graph key is text, not {type(key).__name__}")
+    if not 1 <= len(key) <= MAX_KEY_LENGTH:
+        raise UsageError(f"a graph key has 1 to {MAX_KEY_LENGTH:,} characters, not {len(key):,}")
+
+
+def text_digest(text: str) -> str:
+    """How users' text is indexed, whatever its length and characters."""
+    return digest(text)
+
+
+def seal(table: str, *fields: object) -> bytes:
+    body = json.dumps(fields, separators=(",", ":"), default=dict).encode()
+    return xxh3_128_digest(table.encode() + body) + body
+
+
+def unseal(table: str, sealed: object) -> Any:
+    if isinstance(sealed, bytes):
+        body = sealed[_CHECKSUM_SIZE:]
+        if xxh3_128_digest(table.encode() + body) == sealed[:_CHECKSUM_SIZE]:
+            return json.loads(body)
+    raise Damaged(f"a row of the cache's {table} is damaged")
+
+
+def expect(matches: bool, table: str) -> None:
+    if not matches:
+        raise Damaged(f"the cache's index of {table} is damaged")
+
+
+def entry_from(fields: Any) -> Entry:
+    entry = Entry(*fields)
+    return entry._replace(kernels=tuple(entry.kernels))
+
+
+def binding_from(fields: Any) -> Binding:
+    binding = Binding(*fields)
+    return binding._replace(external=tuple(binding.external))
+
+
+def open_entry(sealed: object) -> Entry:
+    return entry_from(unseal("entries", sealed))
+
+
+def open_kernel(sealed: object) -> StoredKernel:
+    return StoredKernel(*unseal("kernels", sealed))
+
+
+def open_binding(sealed: object) -> tuple[int, Binding]:
+    """The time of last use is sealed too, since it decides which entry a graph key loads."""
+    last_used, *fields = unseal("bindings", sealed)
+    return last_used, binding_from(fields)
+
+
+def open_bindings(rows: list[Any]) -> list[Binding]:
+    """Last used first."""
+    stamped = sorted((open_binding(sealed) for (sealed,) in rows), key=lambda pair: -pair[0])
+    return [binding for _, binding in stamped]
+
+
+def open_key(sealed: object) -> tuple[str, str]:
+    key, source = unseal("graph_keys", sealed)
+    return key, source

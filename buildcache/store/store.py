@@ -1,0 +1,110 @@
+"""The store's one entrance. What a hit does not need is imported when it is first called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from buildcache.errors import CacheFault, CacheMiss
+from buildcache.store import folders, rows
+from buildcache.store.budget import Budget
+from buildcache.store.database import Database
+from buildcache.store.faults import Damaged
+from buildcache.store.index import Index
+from buildcache.store.locks import file_lock
+from buildcache.store.unpacked import UnpackedFiles
+
+if TYPE_CHECKING:
+    from buildcache.store.writer import Writer
+
+DEFAULT_MAX_SIZE = 20 << 30
+
+
+class Store(Index):
+    """A cache folder, which is created on the first write. Safe across threads and forks."""
+
+    def __init__(
+        self, folder: Path, *, max_size: int = DEFAULT_MAX_SIZE, read_only: bool = False
+    ) -> None:
+        self.folder = Path(os.path.abspath(folder))
+        folders.nearest_folder(self.folder)
+        super().__init__(Database(self.folder, read_only=read_only))
+        self.budget = Budget(self.database, max_size)
+        self._files = UnpackedFiles(Index(self.database), self.budget)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close connections and remove private unpacked files. A later call reopens the store."""
+        self.database.close()
+        self._files.close()
+
+    @property
+    def writable(self) -> bool:
+        return self.database.writable
+
+    def unpacked(self, blob: str) -> Path:
+        """A verified, read-only file of the blob, named "data", in a folder of its own."""
+        return self._files.unpacked(blob)
+
+    def is_unpacked(self, blob: str) -> bool:
+        """Whether `unpacked` has a file to check, rather than one to make."""
+        return self._files.is_unpacked(blob)
+
+    def derived(self, blob: str, tag: str) -> tuple[bytes, Path] | None:
+        """What `keep_derived` was given, verified, or None if it is missing or damaged."""
+        return self._files.derived(blob, tag)
+
+    def keep_derived(self, blob: str, tag: str, code: bytes, path: Path) -> None:
+        """Take over a file that was made from a blob, unless the cap leaves it no room."""
+        self._files.keep_derived(blob, tag, code, Path(path))
+
+    def take_repairs(self) -> list[str]:
+        """The damage to unpacked and derived files that was worked around since the last call."""
+        repairs, self._files.repairs = self._files.repairs, []
+        return repairs
+
+    def writer(self) -> AbstractContextManager[Writer]:
+        from buildcache.store.writer import open_writer
+
+        return open_writer(self.budget, self._files)
+
+    @contextmanager
+    def lock(self, name: str, timeout: float = 600) -> Iterator[None]:
+        """Be the only holder of a name across threads and processes."""
+        with ExitStack() as stack:
+            if self.writable:
+                with suppress(Damaged), self.database.connection():
+                    pass  # Opening refuses a newer store before a lock file can touch it.
+                self.database.create_folder()
+                path = self.folder / "locks" / rows.text_digest(name)
+                with self.database.guard():
+                    stack.enter_context(file_lock(path, timeout))
+            yield
+
+    def pin(self, fingerprint: str) -> None:
+        """Keep an entry from eviction, unless the pinned entries would then exceed the cap."""
+        from buildcache.store.publishing import set_pinned
+
+        with self.database.transaction(flush=True) as connection:
+            if not set_pinned(connection, fingerprint, True):
+                raise CacheFault(f"entry {fingerprint[:12]} is no longer in the cache")
+            self.budget.require_room(connection, ())
+
+    def unpin(self, fingerprint: str) -> None:
+        from buildcache.store.publishing import set_pinned
+
+        if self.entry(fingerprint) is None:
+            raise CacheMiss(f"entry {fingerprint[:12]} is not in the cache")
+        with self.database.transaction(flush=True) as connection:
+            set_pinned(connection, fingerprint, False)
+
+    def recover(self) -> None:
+        """After a fault: replace the database if it is damaged."""
