@@ -1,0 +1,186 @@
+"""Compiles a region with IREE: ONNX to MLIR in this process, then iree-compile in another."""
+
+import io
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+import onnx.version_converter
+
+from buildcache.engines.extras import require
+from buildcache.engines.preparation import detach_external_data, inline_functions
+from buildcache.engines.protocol import Region
+from buildcache.errors import EngineError
+from buildcache.spans import Span
+
+_DEFAULT_FLAGS = (
+    "--iree-input-type=onnx",
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-input-demote-i64-to-i32=false",
+    "--iree-opt-data-tiling",
+    # Half a worker's stack. The default is too little for some reductions with AVX-512.
+    "--iree-llvmcpu-stack-allocation-limit=65536",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--mlir-print-op-on-diagnostic=false",
+)
+_OLDEST_OPSET = 17
+_DIAGNOSIS = re.compile(r"error: (.+)")
+_CONSTANT_ALIGNMENT = 64
+_SMALLEST_SPAN = 4096
+_FLOAT_WIDTHS: dict[int, int] = {
+    onnx.TensorProto.FLOAT16: 2,
+    onnx.TensorProto.BFLOAT16: 2,
+    onnx.TensorProto.FLOAT: 4,
+    onnx.TensorProto.DOUBLE: 8,
+}
+
+
+def require_release(runtime: str) -> None:
+    """Kernels are filed under the runtime's release, so the compiler's must be the same."""
+    compiler = require("iree.compiler.version", "iree").VERSION
+    if compiler != runtime:
+        raise EngineError(
+            f"iree-base-compiler is {compiler} but iree-base-runtime is {runtime}: "
+            "install the same release of both"
+        )
+
+
+def with_default_flags(flags: Sequence[str]) -> list[str]:
+    given = {flag.partition("=")[0] for flag in flags}
+    return [*(flag for flag in _DEFAULT_FLAGS if flag.partition("=")[0] not in given), *flags]
+
+
+def prepare(region: Region) -> onnx.ModelProto:
+    """The region as IREE's importer needs it: a recent opset, no functions, every rank known."""
+    detached = detach_external_data(region)
+    model = inline_functions(region.model)
+    try:
+        if any(
+            opset.domain in ("", "ai.onnx") and opset.version < _OLDEST_OPSET
+            for opset in model.opset_import
+        ):
+            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        while _rank_loop_results(model.graph):
+            model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    except (
+        RuntimeError,
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+        onnx.version_converter.ConvertError,
+    ) as error:
+        raise _failure(str(error)) from None
+    _require_ranks(model.graph)
+
+    model.graph.name = "main"
+    del model.graph.input[len(model.graph.input) - len(detached) :]
+    for name, data_type, dims, content in detached:
+        model.graph.initializer.add(
+            name=name, data_type=data_type, dims=dims, raw_data=content.tobytes()
+        )
+    return model
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _graphs(attribute.g)
+
+
+def _tensor_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto.Tensor]:
+    values = [*graph.input, *graph.output, *graph.value_info]
+    return {v.name: v.type.tensor_type for v in values if v.type.HasField("tensor_type")}
+
+
+def _rank_loop_results(main: onnx.GraphProto) -> bool:
+    """Give carried values the shape that their loop's body keeps, which ONNX does not infer."""
+    changed = False
+    for graph in _graphs(main):
+        types = _tensor_types(graph)
+        for loop in (node for node in graph.node if node.op_type == "Loop"):
+            body = onnx.helper.get_node_attr_value(loop, "body")
+            for name, before, after in zip(
+                loop.output, body.input[2:], body.output[1:], strict=False
+            ):
+                kept = before.type == after.type and before.type.tensor_type.HasField("shape")
+                if kept and name in types and not types[name].HasField("shape"):
+                    types[name].CopyFrom(before.type.tensor_type)
+                    changed = True
+    return changed
+
+
+def _require_ranks(main: onnx.GraphProto) -> None:
+    """The importer would take a value of unknown rank for a scalar."""
+    for graph in _graphs(main):
+        types = _tensor_types(graph)
+        for name, tensor_type in types.items():
+            if not tensor_type.HasField("shape"):
+                raise _failure(f"the rank of {name!r} is unknown")
+        declared = {value.name for value in [*graph.output, *graph.value_info]}
+        for node in graph.node:
+            for name in node.output:
+                if name and name not in declared:
+                    raise _failure(f"the type of {name!r}, from {node.op_type}, is unknown")
+
+
+def compile_model(model: onnx.ModelProto, flags: Sequence[str]) -> bytes:
+    tool = require("iree.compiler.tools.binaries", "iree").find_tool("iree-compile")
+    source = _to_mlir(model)
+    try:
+        done = subprocess.run([tool, "-", *flags], input=source, capture_output=True, check=False)
+    except OSError as error:
+        raise _failure(str(error)) from None
+    if done.returncode == 0 and done.stdout:
+        return done.stdout
+    report = done.stderr.decode(errors="replace").strip()
+    if found := _DIAGNOSIS.search(report):
+        raise _failure(found[1])
+    if done.returncode < 0:
+        raise _failure(f"iree-compile crashed with signal {-done.returncode}")
+    raise _failure(report.partition("\n")[0] or "iree-compile wrote nothing")
+
+
+def _to_mlir(model: onnx.ModelProto) -> bytes:
+    importer = require("iree.compiler.extras.onnx_importer", "iree")
+    mlir = require("iree.compiler.ir", "iree")
+    try:
+        info = importer.ModelInfo(model)
+        module = info.create_module(mlir.Context()).operation
+        importer.NodeImporter.define_function(info.main_graph, module).import_all()
+        bytecode = io.BytesIO()
+        module.write_bytecode(bytecode)
+    except Exception as error:  # The importer fails with whatever its checks happen to raise.
+        raise _failure(str(error) or repr(error)) from None
+    return bytecode.getvalue()
+
+
+def _failure(diagnosis: str) -> EngineError:
+    return EngineError(f"iree cannot compile: {' '.join(diagnosis.split())[:600]}")
+
+
+def weight_spans(model: onnx.ModelProto, blob: bytes) -> list[Span]:
+    """Where the large initializers are in a module, but for those that IREE has repacked."""
+    words = np.frombuffer(blob, np.uint64, len(blob) // 8)[:: _CONSTANT_ALIGNMENT // 8].copy()
+    spans: list[Span] = []
+    for tensor in model.graph.initializer:
+        content = tensor.raw_data
+        if len(content) < _SMALLEST_SPAN:
+            continue
+        # A tensor that starts with a common word, such as zero, is not worth a long search.
+        for position in np.flatnonzero(words == np.frombuffer(content, np.uint64, 1))[:16]:
+            offset = int(position) * _CONSTANT_ALIGNMENT
+            if blob.startswith(content, offset):
+                spans.append(Span(offset, len(content), _FLOAT_WIDTHS.get(tensor.data_type, 0)))
+                break
+    apart: list[Span] = []
+    for span in sorted(spans):
+        if not apart or apart[-1].offset + apart[-1].length <= span.offset:
+            apart.append(span)
+    return apart
