@@ -18,7 +18,8 @@ from buildcache.errors import EngineError, UsageError
 
 _DRIVERS = ("local-task", "local-sync")
 _ELEMENT_KINDS = {"b": "BOOL", "i": "SINT", "u": "UINT", "f": "FLOAT"}
-_SOURCE_LOCATION = re.compile(r"\S+\.(?:c|cc|h):\d+: ")
+_BOOL = np.dtype(bool)
+_BOILERPLATE = re.compile(r"Error invoking function: |\S+:\d+: |; while (invoking|calling) .*")
 # IREE raises a different built-in error for each status code.
 _STATUS_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 
@@ -71,10 +72,10 @@ class Iree(Engine):
         graph = region.model.graph
         port_dtypes(graph.input, self.name)
         outputs = [dtype.name for dtype in port_dtypes(graph.output, self.name)]
-        flags = iree_compiler.with_default_flags(self._flags)
-        model = iree_compiler.prepare(region)
+        flags = iree_compiler.choose_flags(graph.input, self._flags)
+        model, guards = iree_compiler.prepare(region)
         blob = iree_compiler.compile_model(model, flags)
-        binary = place_blob(blob, folder, {"flags": flags, "outputs": outputs})
+        binary = place_blob(blob, folder, {"flags": flags, "outputs": outputs, "guards": guards})
         if binary.data is None:
             return binary
         return binary._replace(tensors=iree_compiler.weight_spans(model, blob))
@@ -94,7 +95,9 @@ class _Device:
         self._opened: tuple[Any, Any] | None = None
         self._memory = int(api.MemoryType.HOST_LOCAL) | int(api.MemoryType.DEVICE_VISIBLE)
         self._usage = int(api.BufferUsage.DEFAULT) | int(api.BufferUsage.MAPPING)
-        self._allocator = api.create_hal_driver("local-sync").create_default_device().allocator
+        # Views come from a device without workers, so that they stay valid after a fork.
+        self._host = api.create_hal_driver("local-sync").create_default_device()
+        self._allocator = self._host.allocator
         self._element_types: dict[np.dtype[Any], int] = {}
         # Kernels may well outlive the bindings at exit, which would print a report of each.
         api.disable_leak_checker()
@@ -121,7 +124,7 @@ class _Device:
         return self.api.HalBufferView(buffer, array.shape, self._element_types[dtype]).ref
 
     def _forget_threads(self) -> None:
-        abandon(self._opened)
+        abandon((self._host, self._opened))
         self._opened = None
         for kernel in self.kernels:
             abandon(kernel.idle_contexts)
@@ -135,6 +138,7 @@ class _Kernel(Kernel):
     def __init__(self, device: _Device, binary: Binary) -> None:
         self._device = device
         self._dtypes = [np.dtype(name) for name in binary.info["outputs"]]
+        self._guards = list(enumerate(binary.info["guards"], len(self._dtypes)))
         modules = device.api.VmModule
         try:
             if binary.data is None:
@@ -178,6 +182,10 @@ class _Kernel(Kernel):
                 context = device.new_context(self._module)
             context.invoke(self._function, arguments, results)
             self.idle_contexts.append(context)
+            for index, failure in self._guards:
+                mask = _copy_result(results.get_as_object(index, api.HalBufferView), _BOOL, None)
+                if not mask.all():
+                    raise EngineError(f"iree cannot run: {failure}")
             return [
                 _copy_result(results.get_as_object(index, api.HalBufferView), dtype, outputs[index])
                 for index, dtype in enumerate(self._dtypes)
@@ -200,5 +208,5 @@ def _copy_result(view: Any, dtype: np.dtype[Any], output: NDArray[Any] | None) -
 
 def _failure(action: str, error: Exception) -> EngineError:
     # What follows the first line is a trace through the VM's bytecode.
-    diagnosis = _SOURCE_LOCATION.sub("", str(error).partition("\n")[0]).rstrip("; ")
+    diagnosis = _BOILERPLATE.sub("", str(error).partition("\n")[0]).rstrip("; ")
     return EngineError(f"iree cannot {action}: {diagnosis}")

@@ -3,13 +3,14 @@
 import io
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
 import onnx.version_converter
 
 from buildcache.engines.extras import require
+from buildcache.engines.iree_guards import add_guards
 from buildcache.engines.preparation import detach_external_data, inline_functions
 from buildcache.engines.protocol import Region
 from buildcache.errors import EngineError
@@ -22,7 +23,8 @@ _DEFAULT_FLAGS = (
     "--iree-llvmcpu-target-cpu=host",
     "--iree-input-demote-f64-to-f32=false",
     "--iree-input-demote-i64-to-i32=false",
-    "--iree-opt-data-tiling",
+    # Otherwise, operands whose dynamic dimensions differ give wrong values instead of an error.
+    "--iree-torch-use-strict-symbolic-shapes=false",
     # Half a worker's stack. The default is too little for some reductions with AVX-512.
     "--iree-llvmcpu-stack-allocation-limit=65536",
     "--iree-llvmcpu-debug-symbols=false",
@@ -50,13 +52,18 @@ def require_release(runtime: str) -> None:
         )
 
 
-def with_default_flags(flags: Sequence[str]) -> list[str]:
-    given = {flag.partition("=")[0] for flag in flags}
-    return [*(flag for flag in _DEFAULT_FLAGS if flag.partition("=")[0] not in given), *flags]
+def choose_flags(inputs: Iterable[onnx.ValueInfoProto], given: Sequence[str]) -> list[str]:
+    """Our defaults, but for those that the user's flags replace."""
+    defaults = list(_DEFAULT_FLAGS)
+    # Tiling makes matrix products faster, but fails to compile some with dynamic dimensions.
+    if all(dim.HasField("dim_value") for port in inputs for dim in port.type.tensor_type.shape.dim):
+        defaults.append("--iree-opt-data-tiling")
+    replaced = {flag.partition("=")[0] for flag in given}
+    return [*(flag for flag in defaults if flag.partition("=")[0] not in replaced), *given]
 
 
-def prepare(region: Region) -> onnx.ModelProto:
-    """The region as IREE's importer needs it: a recent opset, no functions, every rank known."""
+def prepare(region: Region) -> tuple[onnx.ModelProto, list[str]]:
+    """The region as IREE's importer needs it, and the failure that each added output reports."""
     detached = detach_external_data(region)
     model = inline_functions(region.model)
     try:
@@ -65,9 +72,11 @@ def prepare(region: Region) -> onnx.ModelProto:
             for opset in model.opset_import
         ):
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-        while _rank_loop_results(model.graph):
-            model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        model = _with_ranks(model)
+        node_count = len(model.graph.node)
+        guards = add_guards(model.graph, _shapes(model.graph))
+        if len(model.graph.node) > node_count:
+            model = _with_ranks(model)
     except (
         RuntimeError,
         onnx.checker.ValidationError,
@@ -75,7 +84,6 @@ def prepare(region: Region) -> onnx.ModelProto:
         onnx.version_converter.ConvertError,
     ) as error:
         raise _failure(str(error)) from None
-    _require_ranks(model.graph)
 
     model.graph.name = "main"
     del model.graph.input[len(model.graph.input) - len(detached) :]
@@ -83,6 +91,14 @@ def prepare(region: Region) -> onnx.ModelProto:
         model.graph.initializer.add(
             name=name, data_type=data_type, dims=dims, raw_data=content.tobytes()
         )
+    return model, guards
+
+
+def _with_ranks(model: onnx.ModelProto) -> onnx.ModelProto:
+    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    while _rank_loop_results(model.graph):
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    _require_ranks(model.graph)
     return model
 
 
@@ -97,6 +113,14 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 def _tensor_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto.Tensor]:
     values = [*graph.input, *graph.output, *graph.value_info]
     return {v.name: v.type.tensor_type for v in values if v.type.HasField("tensor_type")}
+
+
+def _shapes(graph: onnx.GraphProto) -> dict[str, list[int | None]]:
+    shapes = {
+        name: [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim]
+        for name, tensor in _tensor_types(graph).items()
+    }
+    return shapes | {tensor.name: list(tensor.dims) for tensor in graph.initializer}
 
 
 def _rank_loop_results(main: onnx.GraphProto) -> bool:

@@ -106,13 +106,14 @@ class OpenVino(Engine):
         api, core = self._library.api, self._library.core
         try:
             model = read_region(api, core, region, may_round=_PRECISION in self.options)
-            compiled = core.compile_model(model, self._device, self._threaded_properties())
+            properties = self._threaded_properties(region.alone)
+            compiled = core.compile_model(model, self._device, properties)
             stream = io.BytesIO()
             compiled.export_model(stream)
         except RuntimeError as error:
             raise _failure("compile", error) from None
         blob = stream.getvalue()
-        info = {"device": self._device, "properties": self._properties}
+        info = {"device": self._device, "properties": self._properties, "alone": region.alone}
         binary = place_blob(blob, folder, info)
         return binary._replace(tensors=weight_spans(blob)) if binary.data else binary
 
@@ -124,7 +125,7 @@ class OpenVino(Engine):
             blob = map_copy_on_write(binary.data)
         try:
             # An exported model does not remember its properties, not even its precision.
-            properties = self._threaded_properties()
+            properties = self._threaded_properties(binary.info["alone"])
             compiled = core.import_model(api.Tensor(blob, True), self._device, properties)
             return _Kernel(api, compiled, blob)
         except RuntimeError as error:
@@ -138,13 +139,18 @@ class OpenVino(Engine):
         except RuntimeError as error:
             raise _failure(f"use the device {self._device!r}", error) from None
 
-    def _threaded_properties(self) -> dict[str, str]:
+    def _threaded_properties(self, alone: bool) -> dict[str, str]:
         """The properties for a call that takes a thread pool, which OpenVINO keeps for reuse."""
         self._library.started_threads = True
-        if self._library.lost_threads and self._device == "CPU":
+        if self._device != "CPU":
+            return self._properties
+        if self._library.lost_threads:
             # A pool from before the fork would hang. With no streams, the caller does the work.
             return {**self._properties, "NUM_STREAMS": "0"}
-        return self._properties
+        if alone or not self.options.keys() <= {"device", *_ACCURATE}:
+            return self._properties
+        # Kernels that take turns are faster in one pool, which would ignore a user's tuning.
+        return {**self._properties, "EXCLUSIVE_ASYNC_REQUESTS": "YES"}
 
 
 class _Kernel(Kernel):
