@@ -1,6 +1,61 @@
 """A persistent build cache for ML models: compile once, load in every later process."""
 
-from buildcache.errors import BuildCacheError, BuildCacheWarning, CacheMiss
+import importlib
+from typing import TYPE_CHECKING
+
+from buildcache.errors import (
+    BuildCacheError,
+    BuildCacheWarning,
+    CacheFault,
+    CacheMiss,
+    EngineError,
+    GraphError,
+    InputError,
+    ModelError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from buildcache.keys.request import Variable
+    from buildcache.report import Report
+    from buildcache.runtime.model import Model
+    from buildcache.session import Session
 
 __version__ = "1.0.0"
-__all__ = ["BuildCacheError", "BuildCacheWarning", "CacheMiss"]
+__all__ = [
+    "BuildCacheError",
+    "BuildCacheWarning",
+    "CacheFault",
+    "CacheMiss",
+    "EngineError",
+    "GraphError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Report",
+    "Session",
+    "UsageError",
+    "Variable",
+]
+
+_LAZY_NAMES = {
+    "Model": "runtime.model",
+    "Report": "report",
+    "Session": "session",
+    "Variable": "keys.request",
+}
+_LAZY_MODULES = ("engines", "ge", "ir", "onnxruntime")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name):
+        if name in _LAZY_NAMES:
+            return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

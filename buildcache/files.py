@@ -38,7 +38,9 @@ def external_path(model_path: Path, location: str) -> Path:
     """
     relative = PurePosixPath(os.path.normpath(location.replace("\\", "/")))
     if relative.is_absolute() or ".." in relative.parts:
-        raise ModelError(f"external data {location!r} of {model_path} is outside the model's folder")
+        raise ModelError(
+            f"external data {location!r} of {model_path} is outside the model's folder"
+        )
     beside_link = model_path.parent / relative
     if model_path.is_symlink() and not os.path.lexists(beside_link):
         return model_path.resolve().parent / relative

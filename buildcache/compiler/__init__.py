@@ -1,0 +1,1 @@
+"""From a source to tasks: regions, weights, the memory plan and read modes."""

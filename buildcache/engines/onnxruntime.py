@@ -75,7 +75,8 @@ class OnnxRuntime(Engine):
             "weights": names[split:],
             "outputs": [port.name for port in graph.output],
             "alone": region.alone,
-            "threaded": region.alone or _has_any(files.operator_counts(region.model), _THREADED_OPS),
+            "threaded": region.alone
+            or _has_any(files.operator_counts(region.model), _THREADED_OPS),
         }
         config = {_DATA_FOLDER: str(region.data_folder)} if region.data_folder else {}
         if folder is None:
@@ -95,23 +96,22 @@ class OnnxRuntime(Engine):
         model, tensors = files.read_saved(folder / "model.onnx", folder / "data")
         files.declare_constant(model, info["weights"])
         info["operators"] = files.operator_counts(model)
-        return Binary(model.SerializeToString(), folder / "data" if tensors else None, tensors, info)
+        return Binary(
+            model.SerializeToString(), folder / "data" if tensors else None, tensors, info
+        )
 
     def load(self, binary: Binary) -> Kernel:
         return OnnxRuntimeKernel(self, binary)
 
     def prepack(self, binary: Binary, folder: Path) -> Binary | None:
-        from buildcache.engines import onnxruntime_files as files
-
         if binary.info["weights"] or not _has_any(binary.info["operators"], _PREPACKED_OPS):
             return None
         settings = self.load_settings(binary, {_SAVED_DATA_NAME: "data", _SAVE_PREPACKED: "1"})
         settings.optimized_model_filepath = str(folder / "model.onnx")
         self.open(binary.code, settings)
-        model, _ = files.read_saved(folder / "model.onnx", folder / "data")
-        if not any(len(tensor.external_data) > 3 for tensor in model.graph.initializer):
-            return None  # each has a location, an offset and a length, and nothing was packed
-        packed = Binary(model.SerializeToString(), folder / "data", info=binary.info)
+        packed = Binary((folder / "model.onnx").read_bytes(), folder / "data", info=binary.info)
+        if b"prepacked_0" not in packed.code:
+            return None
         self.open(packed.code, self.load_settings(packed, {}))  # finds a write that was cut short
         return packed
 

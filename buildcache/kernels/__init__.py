@@ -1,0 +1,1 @@
+"""The node compile cache: one descriptor and one matcher for memory, the store and packs."""

@@ -1,0 +1,1 @@
+"""What identifies a build: its source, its options and its fingerprint."""

@@ -1,0 +1,1 @@
+"""The root model: its stored form, its types and its relocation."""

@@ -59,7 +59,7 @@ class Type(_message.Message):
     unknown_rank: bool
     shape: _containers.RepeatedCompositeFieldContainer[Dimension]
     format: str
-    def __init__(self, kind: _Optional[_Union[Type.Kind, str]] = ..., dtype: _Optional[str] = ..., unknown_rank: _Optional[bool] = ..., shape: _Optional[_Iterable[_Union[Dimension, _Mapping]]] = ..., format: _Optional[str] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Type.Kind, str]] = ..., dtype: _Optional[str] = ..., unknown_rank: bool = ..., shape: _Optional[_Iterable[_Union[Dimension, _Mapping]]] = ..., format: _Optional[str] = ...) -> None: ...
 
 class Dimension(_message.Message):
     __slots__ = ("low", "high", "name")
@@ -81,7 +81,7 @@ class Port(_message.Message):
     type: Type
     has_default: bool
     decides_shapes: bool
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[_Union[Type, _Mapping]] = ..., has_default: _Optional[bool] = ..., decides_shapes: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[_Union[Type, _Mapping]] = ..., has_default: bool = ..., decides_shapes: bool = ...) -> None: ...
 
 class Variable(_message.Message):
     __slots__ = ("name", "type", "input", "output")
@@ -152,10 +152,10 @@ class Task(_message.Message):
     reused: bool
     session_id: int
     graph_id: int
-    def __init__(self, kernel: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., weights: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., label: _Optional[str] = ..., nodes: _Optional[_Iterable[int]] = ..., reused: _Optional[bool] = ..., session_id: _Optional[int] = ..., graph_id: _Optional[int] = ...) -> None: ...
+    def __init__(self, kernel: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., weights: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., label: _Optional[str] = ..., nodes: _Optional[_Iterable[int]] = ..., reused: bool = ..., session_id: _Optional[int] = ..., graph_id: _Optional[int] = ...) -> None: ...
 
 class Argument(_message.Message):
-    __slots__ = ("segment", "symbol", "offset", "type", "read_mode", "address")
+    __slots__ = ("segment", "symbol", "offset", "type", "read_mode", "address", "last_use")
     class Segment(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         INPUTS: _ClassVar[Argument.Segment]
@@ -176,13 +176,15 @@ class Argument(_message.Message):
     TYPE_FIELD_NUMBER: _ClassVar[int]
     READ_MODE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    LAST_USE_FIELD_NUMBER: _ClassVar[int]
     segment: Argument.Segment
     symbol: int
     offset: int
     type: Type
     read_mode: int
     address: int
-    def __init__(self, segment: _Optional[_Union[Argument.Segment, str]] = ..., symbol: _Optional[int] = ..., offset: _Optional[int] = ..., type: _Optional[_Union[Type, _Mapping]] = ..., read_mode: _Optional[int] = ..., address: _Optional[int] = ...) -> None: ...
+    last_use: bool
+    def __init__(self, segment: _Optional[_Union[Argument.Segment, str]] = ..., symbol: _Optional[int] = ..., offset: _Optional[int] = ..., type: _Optional[_Union[Type, _Mapping]] = ..., read_mode: _Optional[int] = ..., address: _Optional[int] = ..., last_use: bool = ...) -> None: ...
 
 class Details(_message.Message):
     __slots__ = ("graph_name", "description", "graph_description", "domain", "producer_name", "version", "metadata", "initial_values")

@@ -1,0 +1,1 @@
+"""Runs a root model: memory segments, variables, inputs and tasks."""

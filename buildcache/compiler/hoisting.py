@@ -1,0 +1,93 @@
+"""Computes once, at link time, what an engine would have folded had it seen the weights."""
+
+import numpy as np
+
+from buildcache import ir
+from buildcache.compiler import constants, types
+from buildcache.compiler.weights import is_weight
+from buildcache.ir._order import post_order, predecessors
+
+# Their results can be far larger than what they are made from.
+_GROWING_OPS = frozenset({"ConstantOfShape", "Expand", "OneHot", "Range", "Tile"})
+# The nodes and their weights must fit in one protobuf message.
+_MAX_HOISTED_BYTES = 1 << 30
+
+
+def hoist(model: ir.Model) -> None:
+    """Replace what depends on weights and constants alone by new weights."""
+    graph = model.graph
+    constant: set[ir.Node | None] = set()
+    derived: dict[ir.Node | None, None] = {}
+    for node in graph:
+        inputs = [value for value in node.inputs if value is not None]
+        if (
+            all(types.is_constant(value) or value.producer() in constant for value in inputs)
+            and node.op_type not in _GROWING_OPS
+            and constants.may_fold(node)
+        ):
+            constant.add(node)
+            if any(value.producer() in derived or is_weight(value) for value in inputs):
+                derived[node] = None
+    nodes = [node for node in derived if node is not None]
+    outputs = [
+        value
+        for node in nodes
+        for value in node.outputs
+        if any(user not in derived for user, _ in value.uses())
+    ]
+    needed = post_order(nodes, predecessors)
+    tensors = {v: v.const_value for node in needed for v in node.inputs if v and v.const_value}
+    if not outputs or sum(tensor.nbytes for tensor in tensors.values()) > _MAX_HOISTED_BYTES:
+        return
+    results = constants.compute(model, needed, outputs)
+    if results is not None:
+        for value, result in zip(outputs, results, strict=True):
+            constants.make_constant(value, ir.Tensor(result), literal=False)
+        graph.remove(nodes, safe=True)
+
+
+def fold_batch_norms(graph: ir.Graph) -> None:
+    """Scale a convolution's weights by the batch normalisation that follows it."""
+    for norm in [node for node in graph if node.op_type == "BatchNormalization"]:
+        conv = _convolution_before(norm)
+        if conv is None:
+            continue
+        kernel, *bias = [_array(value) for value in conv.inputs[1:] if value is not None]
+        gamma, beta, mean, variance = map(_array, norm.inputs[1:])
+        scale = gamma / np.sqrt(variance + np.float32(norm.attributes.get_float("epsilon", 1e-5)))
+        folded = {
+            "weight": kernel * scale.reshape(-1, *[1] * (kernel.ndim - 1)),
+            "bias": ((bias[0] if bias else 0) - mean) * scale + beta,
+        }
+        conv.resize_inputs(3)
+        for index, (role, array) in enumerate(folded.items(), start=1):
+            name = f"{norm.outputs[0].name}.{role}"
+            while name in graph.initializers:
+                name += "_"
+            value = ir.Value(name=name, const_value=ir.Tensor(array))
+            constants.take_type(value)
+            graph.register_initializer(value)
+            conv.replace_input_with(index, value)
+        norm.outputs[0].replace_all_uses_with(conv.outputs[0])
+        graph.remove(norm, safe=True)
+
+
+def _convolution_before(norm: ir.Node) -> ir.Node | None:
+    source = norm.inputs[0] if norm.inputs else None
+    conv = source.producer() if source is not None else None
+    if source is None or conv is None or conv.op_type != "Conv" or len(source.uses()) > 1:
+        return None
+    if not (constants.may_fold(conv) and constants.may_fold(norm)) or len(norm.outputs) != 1:
+        return None
+    if norm.attributes.get_int("training_mode", 0) or len(norm.inputs) != 5 or len(conv.inputs) < 2:
+        return None
+    kernel, *vectors = [conv.inputs[1], *filter(None, conv.inputs[2:]), *norm.inputs[1:]]
+    if not all(v and is_weight(v) and v.dtype is ir.DataType.FLOAT for v in (kernel, *vectors)):
+        return None
+    channels = _array(kernel).shape[:1]
+    return conv if all(_array(value).shape == channels for value in vectors) else None
+
+
+def _array(value: ir.Value | None) -> np.typing.NDArray[np.float32]:
+    assert value is not None and value.const_value is not None
+    return value.const_value.numpy()

@@ -1,0 +1,158 @@
+"""Gives every value of a graph the type that follows from its inputs, so that it can be cut.
+
+Shapes that the model declares for inner values are dropped, as they are often stale. A dimension
+with bounds is named after them, which lets ONNX's inference carry the bounds along.
+"""
+
+import math
+import re
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir
+from onnx_ir import serde
+
+from buildcache import ir
+from buildcache.compiler import constants, types
+from buildcache.engines import Range
+from buildcache.ir._signatures import Signatures, tensor_signature
+from buildcache.kernels.descriptor import Shape
+
+# Shape arithmetic is small. Anything larger is the engine's to compute.
+_MAX_FOLDED_ELEMENTS = 4096
+_BOUNDS = re.compile(r"within (\d+)\.\.(\d*)")
+
+
+class _Inferred(NamedTuple):
+    types: list[onnx_ir.TypeProtocol | None]
+    shapes: list[ir.Shape | None]
+    values: list[onnx_ir.TensorProtocol] | None = None
+
+
+def bounded_shape(ranges: Shape) -> ir.Shape | None:
+    def size(low: int, high: int | None) -> int | str | None:
+        if low == high:
+            return low
+        return None if (low, high) == (0, None) else f"within {low}..{'' if high is None else high}"
+
+    return None if ranges is None else ir.Shape([size(*bounds) for bounds in ranges], frozen=True)
+
+
+def inferred_ranges(value: ir.Value) -> Shape:
+    return _ranges(value.shape)
+
+
+def infer_and_fold(model: ir.Model) -> None:
+    """Type all values in one pass, folding small constants and the shapes that are known."""
+    known: dict[Hashable, _Inferred] = {}
+    for node in list(model.graph):
+        if (literal := constants.literal_of(node)) is not None:
+            constants.replace_with(node, [literal], literal=True)
+            continue
+        key = _key(node)
+        inferred = known.get(key) or known.setdefault(key, _infer(model, node))
+        if inferred.values is not None and constants.may_fold(node):
+            from_code = node.op_type in ("Shape", "Size") or all(
+                constants.is_literal(value) or value.dtype not in types.FLOATS
+                for value in filter(None, node.inputs)
+            )
+            constants.replace_with(node, inferred.values, literal=from_code)
+            continue
+        for value, kind, shape in zip(node.outputs, inferred.types, inferred.shapes, strict=True):
+            value.type, value.shape = kind or value.type, shape
+
+
+def _key(node: ir.Node) -> Hashable:
+    if ir.subgraphs(node):
+        return node
+    signatures = Signatures()
+    inputs = [
+        value
+        and (
+            str(value.type),
+            str(value.shape),
+            _is_small(value) and tensor_signature(value.const_value),
+        )  # type: ignore[arg-type]
+        for value in node.inputs
+    ]
+    attributes = signatures.attributes(node.attributes.data, id)
+    return node.op_identifier(), attributes, *inputs, tuple(bool(v.name) for v in node.outputs)
+
+
+def _is_small(value: ir.Value) -> bool:
+    tensor = value.const_value
+    return tensor is not None and types.is_constant(value) and tensor.size <= _MAX_FOLDED_ELEMENTS
+
+
+def _infer(model: ir.Model, node: ir.Node) -> _Inferred:
+    operands = list(dict.fromkeys([*filter(None, node.inputs), *ir.captures(node)]))
+    unknown = [value for value in operands if not _is_small(value)]
+    result = _Inferred([None] * len(node.outputs), [None] * len(node.outputs))
+    if any(value.type is None for value in unknown):
+        return result
+    region = ir.copy_region(model, [node], unknown, [])
+    [twin] = region.graph
+    for value in twin.outputs:
+        value.type = value.shape = None
+    try:
+        typed = onnx.shape_inference.infer_shapes(ir.to_proto(region)).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return result
+    found = {info.name: info.type for info in typed.value_info}
+    for index, name in enumerate(typed.node[0].output):
+        if name in found:
+            result.types[index], result.shapes[index] = _read_type(found[name])
+    if node.op_type == "Reshape" and result.shapes[0] is None and len(node.inputs) == 2:
+        length = _static(node.inputs[1].shape if node.inputs[1] else None)
+        result.shapes[0] = ir.Shape([None] * length[0], frozen=True) if length else None
+    return result._replace(values=_fold(model, node, result, constant=not unknown))
+
+
+def _read_type(proto: onnx.TypeProto) -> tuple[onnx_ir.TypeProtocol | None, ir.Shape | None]:
+    try:
+        kind = serde.deserialize_type_proto_for_type(proto)
+    except serde.SerdeError:  # a map
+        return None, None
+    if type(kind) is not onnx_ir.TensorType:
+        return kind, None
+    return kind, bounded_shape(_ranges(serde.deserialize_type_proto_for_shape(proto)))
+
+
+def _fold(
+    model: ir.Model, node: ir.Node, inferred: _Inferred, constant: bool
+) -> list[onnx_ir.TensorProtocol] | None:
+    if not constants.may_fold(node) or not all(value.name for value in node.outputs):
+        return None
+    if node.op_type in ("Shape", "Size") and node.inputs and node.inputs[0] is not None:
+        sizes = _static(node.inputs[0].shape)
+        if sizes is None:
+            return None
+        axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
+        return [
+            ir.Tensor(
+                np.array(sizes[axes] if node.op_type == "Shape" else math.prod(sizes), np.int64)
+            )
+        ]
+    shapes = [_static(shape) for shape in inferred.shapes]
+    if not constant or any(one is None or math.prod(one) > _MAX_FOLDED_ELEMENTS for one in shapes):
+        return None
+    if not all(kind is not None and kind.dtype in types.PLAIN for kind in inferred.types):
+        return None
+    results = constants.compute(model, [node], node.outputs)
+    return None if results is None else [ir.Tensor(result) for result in results]
+
+
+def _static(shape: ir.Shape | None) -> tuple[int, ...] | None:
+    return shape.numpy() if shape is not None and shape.is_static() else None
+
+
+def _ranges(shape: ir.Shape | None) -> Shape:
+    def bounds(size: int | onnx_ir.SymbolicDim) -> Range:
+        if isinstance(size, int):
+            return (size, size) if size >= 0 else (0, None)
+        named = _BOUNDS.fullmatch(size.value or "")
+        return (int(named[1]), int(named[2]) if named[2] else None) if named else (0, None)
+
+    return None if shape is None else tuple(map(bounds, shape))

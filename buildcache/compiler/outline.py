@@ -1,0 +1,118 @@
+"""What a model is before anything is compiled: its ports, variables, weights and structure."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from buildcache import ir
+from buildcache.compiler import constants, types
+from buildcache.compiler.gears import resolve_gears
+from buildcache.compiler.weights import WeightDigests, decides_shapes
+from buildcache.digests import digest
+from buildcache.engines import Engine
+from buildcache.errors import UsageError
+from buildcache.ir._fingerprint import structure
+from buildcache.keys.request import Request, VariableSpec
+from buildcache.model.root import FORMAT_VERSION, admits, tensor_type, type_text
+from buildcache.model.root_pb2 import Port, RootModel, Type, Variable
+
+# Before this, every initializer had to be listed as an input, and none could be overridden.
+_OVERRIDABLE_SINCE = 4
+_CHANNELS_FIRST = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
+
+
+class Outline(NamedTuple):
+    model: ir.Model
+    root: RootModel
+    """Has no sub-model yet."""
+    structure: str
+    gears: list[list[Type]]
+    digests: WeightDigests
+
+
+def outline(model: ir.Model, request: Request, engine: Engine) -> Outline:
+    """Takes over `model`."""
+    graph = model.graph
+    constants.lift_large_literals(graph)
+    described, weights = structure(model, lambda _: None)
+    if model.ir_version < _OVERRIDABLE_SINCE or not engine.full_onnx:
+        for value in [value for value in graph.inputs if value.is_initializer()]:
+            constants.freeze_input(graph, value)
+        model.ir_version = max(model.ir_version, _OVERRIDABLE_SINCE)
+
+    root = RootModel(
+        format_version=FORMAT_VERSION,
+        engine=request.engine,
+        engine_options=json.dumps(request.engine_options),
+        weights_mode=request.weights,
+        partition=request.partition,
+    )
+    deciding = decides_shapes(graph) if request.generalize else set()
+    for value in graph.inputs:
+        root.inputs.append(_input_port(value, value in deciding))
+    for value in graph.outputs:
+        root.outputs.add(name=value.name, type=types.type_of(value))
+    for spec in request.variables:
+        root.variables.append(_variable(spec, root))
+    digests = WeightDigests()
+    for value in weights:
+        root.source_weights.add(name=value.name, digest=digests(value))
+    return Outline(
+        model,
+        root,
+        digest(described, port_names(graph)),
+        resolve_gears(root, request.gears),
+        digests,
+    )
+
+
+def port_names(graph: ir.Graph) -> list[object]:
+    """The names that a caller sees, which a whole graph's kernel answers to."""
+    return [
+        (value.name, [size for size in ir.describe(value).shape or () if isinstance(size, str)])
+        if types.is_tensor(value)
+        else value.name
+        for value in (*graph.inputs, *graph.outputs)
+    ]
+
+
+def _input_port(value: ir.Value, deciding: bool) -> Port:
+    port = Port(
+        name=value.name,
+        type=types.type_of(value),
+        has_default=value.is_initializer(),
+        decides_shapes=deciding,
+    )
+    convolved = any(node.op_type == "Conv" and index == 0 for node, index in value.uses())
+    if convolved and port.type.format == "ND":
+        port.type.format = _CHANNELS_FIRST.get(len(port.type.shape), "ND")
+    return port
+
+
+def _variable(spec: VariableSpec, root: RootModel) -> Variable:
+    variable = Variable(name=spec.name, type=tensor_type(spec.dtype, spec.shape, spec.format))
+    variable.input = _position(spec, "input", spec.input, root.inputs)
+    if spec.output is not None:
+        variable.output = _position(spec, "output", spec.output, root.outputs)
+    if other := next((one for one in root.variables if one.input == variable.input), None):
+        raise UsageError(f"variables {other.name!r} and {spec.name!r} both feed {spec.input!r}")
+    return variable
+
+
+def _position(spec: VariableSpec, side: str, name: str, ports: Sequence[Port]) -> int:
+    names = [port.name for port in ports]
+    if name not in names:
+        raise UsageError(
+            f"variable {spec.name!r}: the model has no {side} {name!r}, only {', '.join(names)}"
+        )
+    declared = ports[names.index(name)].type
+    if (
+        declared.kind != Type.TENSOR
+        or declared.dtype != spec.dtype
+        or not admits(declared, spec.shape)
+    ):
+        raise UsageError(
+            f"variable {spec.name!r} is {spec.dtype}{list(spec.shape)}, "
+            f"but the {side} {name!r} is {type_text(declared)}"
+        )
+    return names.index(name)

@@ -1,0 +1,143 @@
+"""Makes a region a model of its own, and describes the kernel that it needs."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from buildcache import ir
+from buildcache.compiler import types
+from buildcache.compiler.inference import inferred_ranges
+from buildcache.compiler.weights import WeightDigests, is_weight
+from buildcache.digests import digest
+from buildcache.engines import Region
+from buildcache.ir._fingerprint import structure
+from buildcache.ir._order import operands
+from buildcache.kernels.descriptor import Descriptor, Shape
+
+# Protobuf stops at 2 GiB, and the graph needs room beside the weights.
+_MAX_EMBEDDED_BYTES = 3 << 29
+
+
+class Unit(NamedTuple):
+    """A region and its ports, which are values of the whole graph."""
+
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]
+    weights: list[ir.Value]
+    outputs: list[ir.Value]
+    descriptor: Descriptor
+
+    @property
+    def label(self) -> str:
+        if len(self.nodes) <= 3:
+            return "+".join(node.op_type for node in self.nodes)
+        return f"{len(self.nodes)} nodes"
+
+
+class UnitMaker:
+    """Describes the regions of one graph, and keeps a model for each distinct kernel."""
+
+    def __init__(self, model: ir.Model, bind: bool, context: str, digests: WeightDigests) -> None:
+        self._model, self._bind, self._context, self._digests = model, bind, context, digests
+        self._regions: dict[Descriptor, tuple[ir.Model, int, bool]] = {}
+
+    def whole(self, ranges: Sequence[Shape], names: object) -> Unit:
+        """The graph as its author declared it, which is how the engine alone would get it."""
+        graph = self._model.graph
+        nodes = list(graph)
+        weights = self._weights(ir.canonical_order(graph))
+        inputs, outputs = list(graph.inputs), list(graph.outputs)
+        region = self._region(nodes, inputs, weights, outputs, keep_defaults=not self._bind)
+        ports = list(region.graph.inputs[: len(inputs)])
+        descriptor = self._describe(region, ports, ranges, len(weights), names)
+        return Unit(nodes, inputs, weights, outputs, descriptor)
+
+    def parts(self, regions: Sequence[list[ir.Node]]) -> list[Unit]:
+        """The regions whose results are needed."""
+        place = {node: index for index, nodes in enumerate(regions) for node in nodes}
+        leaving = set(self._model.graph.outputs)
+        for node, index in place.items():
+            leaving.update(v for v in operands(node) if v and place.get(v.producer()) != index)  # type: ignore[arg-type]
+        results = [[v for node in nodes for v in node.outputs if v in leaving] for nodes in regions]
+        pairs = zip(regions, results, strict=True)
+        return [self._part(nodes, outputs) for nodes, outputs in pairs if outputs]
+
+    def _part(self, nodes: list[ir.Node], outputs: list[ir.Value]) -> Unit:
+        inside = set(nodes)
+        used = [value for value in _operands(nodes) if value.producer() not in inside]
+        inputs = [value for value in used if not types.is_constant(value)]
+        weights = self._weights(nodes)
+        region = self._region(nodes, inputs, weights, outputs, keep_defaults=False)
+        for node in region.graph:
+            for value in node.outputs:
+                if not value.is_graph_output():
+                    value.type = value.shape = None
+        ports = [*region.graph.inputs[: len(inputs)], *region.graph.outputs]
+        ranges = [inferred_ranges(value) for value in ports]
+        for value, bounds in zip(ports, ranges, strict=True):
+            # Dimensions with equal bounds need not be equal, so the engine must not see names.
+            value.shape = (
+                None if bounds is None else ir.Shape([a if a == b else None for a, b in bounds])
+            )
+        descriptor = self._describe(region, ports, ranges, len(weights), None)
+        return Unit(nodes, inputs, weights, outputs, descriptor)
+
+    def for_engine(self, descriptor: Descriptor, new_folder: Callable[[], Path]) -> Region:
+        model, bound, alone = self._regions[descriptor]
+        ir.dump_stage(model, "region")
+        ranges = descriptor.shapes[: len(model.graph.inputs) - bound]
+        tensors = (value.const_value for value in model.graph.initializers.values())
+        if sum(one.nbytes for one in tensors if one) <= _MAX_EMBEDDED_BYTES:
+            return Region(ir.to_proto(model), bound, ranges, None, alone)
+        path = new_folder() / "region.onnx"
+        ir.save(model, path, external_data=True)
+        return Region(onnx.load(path, load_external_data=False), bound, ranges, path.parent, alone)
+
+    def _weights(self, nodes: Sequence[ir.Node]) -> list[ir.Value]:
+        return list(filter(is_weight, _operands(nodes))) if self._bind else []
+
+    def _region(
+        self,
+        nodes: Sequence[ir.Node],
+        inputs: Sequence[ir.Value],
+        weights: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        *,
+        keep_defaults: bool,
+    ) -> ir.Model:
+        region = ir.copy_region(self._model, nodes, [*inputs, *weights], outputs)
+        for value, twin in zip(inputs, region.graph.inputs, strict=False):
+            if value.is_initializer() and (keep_defaults or not has_bound_default(value)):
+                twin.const_value = value.const_value
+                region.graph.register_initializer(twin)
+        return region
+
+    def _describe(
+        self,
+        region: ir.Model,
+        ports: list[ir.Value],
+        ranges: Sequence[Shape],
+        bound: int,
+        names: object,
+    ) -> Descriptor:
+        shapes = [value.shape for value in ports]
+        for value in ports:
+            value.shape = None
+        family = digest(self._context, structure(region, self._digests)[0], bound, names)
+        for value, shape in zip(ports, shapes, strict=True):
+            value.shape = shape
+        descriptor = Descriptor(family, tuple(ranges))
+        self._regions.setdefault(descriptor, (region, bound, names is not None))
+        return descriptor
+
+
+def has_bound_default(value: ir.Value) -> bool:
+    """Whether an input's initializer can come from the weights segment and not from a kernel."""
+    return value.is_initializer() and types.is_plain(value) and bool(value.uses())
+
+
+def _operands(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    used = (value for node in nodes for value in (*node.inputs, *ir.captures(node)))
+    return list(dict.fromkeys(value for value in used if value is not None))

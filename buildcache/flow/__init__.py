@@ -1,0 +1,1 @@
+"""The steps of a session's calls: looking up, loading, compiling and publishing."""

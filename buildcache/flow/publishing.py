@@ -1,0 +1,115 @@
+"""Writes what a builder made to the store, and on to the remote."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buildcache.engines import Binary, Engine
+from buildcache.errors import CacheFault, EngineError
+from buildcache.faults import Faults
+from buildcache.flow.context import Context
+from buildcache.flow.lookup import prepacked_tag
+from buildcache.kernels.memory import Compiled
+from buildcache.model.root_pb2 import Details
+from buildcache.store import Binding, Entry, Piece, Store, StoredKernel
+
+if TYPE_CHECKING:
+    from buildcache.flow.builder import Builder
+    from buildcache.store.writer import Writer
+
+
+def publish(
+    builder: Builder,
+    entry: Entry,
+    source: tuple[Binding, Details] | None = None,
+    *,
+    key: str | None = None,
+    pin: bool = False,
+) -> None:
+    """Complete `entry` with the builder's root model, weights and kernels."""
+    store, root = builder.context.store, builder.root
+    builder.context.progress("Storing")
+    prepacked = {
+        digest: packed
+        for digest, kernel in builder.kernels.items()
+        if kernel.put_data is None
+        and (packed := _prepack(builder.engine, kernel.binary, builder.scratch.new_folder))
+    }
+    with store.writer() as writer:
+        rows = [
+            _put_kernel(writer, kernel, keep=digest not in prepacked)
+            for digest, kernel in builder.kernels.items()
+        ]
+        blobs = {"root": writer.put_bytes(root.SerializeToString(deterministic=True))}
+        if root.segment_size:
+            pieces = (Piece(*piece) for piece in builder.segment.pieces())
+            blobs["weights"] = writer.put_pieces(root.segment_size, pieces)
+        kernels = sorted({task.kernel for one in root.sub_models for task in one.tasks})
+        entry = entry._replace(blobs=blobs, kernels=tuple(kernels))
+        binding = _with_details(writer, *source) if source else None
+        writer.publish(entry, kernels=rows, binding=binding, key=key, pin=pin)
+    # The entry is whole without these. They make its first hit as fast as its later ones.
+    with suppress(CacheFault):
+        for row in rows:
+            _keep_prepacked(store, row, prepacked.get(row.digest))
+        if "weights" in blobs:
+            store.unpacked(blobs["weights"])
+
+
+def bind(
+    store: Store, entry: Entry, binding: Binding, details: Details, key: str | None
+) -> Binding:
+    """Lead another source to an entry that is already there."""
+    with store.writer() as writer:
+        binding = _with_details(writer, binding, details)
+        writer.publish(entry, binding=binding, key=key)
+    return binding
+
+
+def prepack_stored(
+    store: Store, engine: Engine, entry: Entry, new_folder: Callable[[], Path]
+) -> None:
+    """Prepack the kernels of an entry that came from elsewhere, or whose files were deleted."""
+    for row in store.kernels(entry.kernels).values():
+        if row.data is not None and store.derived(row.data, prepacked_tag(row)) is None:
+            binary = Binary(store.read(row.code), store.unpacked(row.data), info=row.info)
+            _keep_prepacked(store, row, _prepack(engine, binary, new_folder))
+
+
+def send(context: Context, faults: Faults, fingerprint: str) -> None:
+    if context.remote is not None:
+        context.progress("Sending to the remote")
+        with faults.contained(recover=False):
+            context.remote.send(context.store, fingerprint)
+
+
+def _with_details(writer: Writer, binding: Binding, details: Details) -> Binding:
+    return binding._replace(details=writer.put_bytes(details.SerializeToString(deterministic=True)))
+
+
+def _put_kernel(writer: Writer, kernel: Compiled, *, keep: bool) -> StoredKernel:
+    descriptor, binary = kernel.descriptor, kernel.binary
+    data = None
+    if kernel.put_data is not None:
+        data = kernel.put_data(writer)
+    elif binary.data is not None:
+        data = writer.put_file(binary.data, binary.tensors, keep=keep)
+    code = writer.put_bytes(binary.code)
+    described = (descriptor.digest, descriptor.family, descriptor.ranged, descriptor.encode())
+    return StoredKernel(*described, code, data, dict(binary.info))
+
+
+def _prepack(engine: Engine, binary: Binary, new_folder: Callable[[], Path]) -> Binary | None:
+    """Prepacking only saves time, so it may fail without a word."""
+    try:
+        return engine.prepack(binary, new_folder()) if binary.data else None
+    except (EngineError, OSError):
+        return None
+
+
+def _keep_prepacked(store: Store, row: StoredKernel, packed: Binary | None) -> None:
+    if packed is not None and packed.data is not None and row.data is not None:
+        store.keep_derived(row.data, prepacked_tag(row), packed.code, packed.data)

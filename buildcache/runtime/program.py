@@ -1,0 +1,128 @@
+"""Launches the tasks of one sub-model on relocated addresses."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from buildcache.engines import Kernel, ReadMode
+from buildcache.errors import EngineError
+from buildcache.model.relocation import RESIDENT, Segments, array_at, patch, relocate
+from buildcache.model.root_pb2 import Argument, RootModel, SubModel, Task
+from buildcache.runtime.inputs import laid_out
+from buildcache.runtime.memory import allocate
+
+
+class Placement(NamedTuple):
+    """Where a model is loaded: all that relocation needs but a workspace."""
+
+    segments: Segments
+    session_id: int
+    graph_id: int
+
+
+class _Step(NamedTuple):
+    """A task's arguments, as positions in the values of a run."""
+
+    inputs: list[int]
+    outputs: list[int]
+    dead: list[int]
+
+
+class _Frame:
+    """A workspace and the tasks patched to it. A run has one to itself."""
+
+    def __init__(self, stored: SubModel, placement: Placement, ports: tuple[int, int]) -> None:
+        self.segments = {
+            **placement.segments,
+            (Argument.WORKSPACE, 0): allocate(stored.workspace_size),
+        }
+        self.tasks = relocate(stored, self.segments, placement.session_id, placement.graph_id)
+        input_count, output_count = ports
+        # The model's inputs and outputs come first. None stands for what a run provides.
+        self.values: list[Any] = [None] * (input_count + output_count)
+        self._positions = {(Argument.INPUTS, index): index for index in range(input_count)}
+        self._positions |= {(Argument.OUTPUTS, n): input_count + n for n in range(output_count)}
+        self.steps = [self._step(task) for task in self.tasks]
+
+    def _step(self, task: Task) -> _Step:
+        dead = [one for one in task.inputs if one.last_use and one.segment == Argument.ENGINE]
+        return _Step(*([*map(self._position, side)] for side in (task.inputs, task.outputs, dead)))
+
+    def _position(self, argument: Argument) -> int:
+        if argument.segment in RESIDENT:
+            self.values.append(array_at(argument, self.segments))
+            return len(self.values) - 1
+        symbol = (argument.segment, argument.symbol)
+        if symbol not in self._positions:
+            self._positions[symbol] = len(self.values)
+            self.values.append(None)
+        return self._positions[symbol]
+
+
+class Program:
+    """A sub-model that is ready to run, from any number of threads."""
+
+    def __init__(
+        self,
+        root: RootModel,
+        stored: SubModel,
+        kernels: Mapping[str, Kernel],
+        placement: Placement,
+        alignment: int,
+    ) -> None:
+        self.stored = stored
+        self._placement, self._alignment = placement, alignment
+        self._ports = (len(root.inputs), len(root.outputs))
+        self._outputs = slice(len(root.inputs), sum(self._ports))
+        frame = _Frame(stored, placement, self._ports)
+        self.tasks = frame.tasks
+        self._idle = [frame]
+        self._launches = [
+            kernels[task.kernel].link(
+                [array_at(weight, frame.segments) for weight in task.weights],
+                [ReadMode(argument.read_mode) for argument in (*task.inputs, *task.weights)],
+            )
+            for task in frame.tasks
+        ]
+        self._defaults = []
+        for index, stored_default in stored.defaults.items():
+            default = Argument()
+            default.CopyFrom(stored_default)
+            patch(default, frame.segments)
+            self._defaults.append((index, array_at(default, frame.segments)))
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """Take a value or None for each input of the root model, and return each output."""
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = _Frame(self.stored, self._placement, self._ports)
+        values = frame.values.copy()
+        values[: len(inputs)] = inputs
+        for index, default in self._defaults:
+            if values[index] is None:
+                values[index] = default
+        alignment = self._alignment
+        for launch, (reads, writes, dead) in zip(self._launches, frame.steps, strict=True):
+            results = launch([values[at] for at in reads], [values[at] for at in writes])
+            for at, result in zip(writes, results, strict=True):
+                if values[at] is None:
+                    passed_on = alignment > 1 and len(frame.steps) > 1
+                    values[at] = laid_out(result, alignment) if passed_on else result
+                elif values[at] is not result:
+                    _copy(result, values[at])
+            for at in dead:
+                values[at] = None
+        # After a failure the frame is dropped, in case the engine is still writing to it.
+        self._idle.append(frame)
+        return values[self._outputs]
+
+
+def _copy(result: Any, target: Any) -> None:
+    if (result.dtype, result.shape) != (target.dtype, target.shape):
+        raise EngineError(
+            f"a task gave {result.dtype}{list(result.shape)} where ONNX's shape inference "
+            f'promised {target.dtype}{list(target.shape)}: use partition="whole"'
+        )
+    np.copyto(target, result)
