@@ -4,8 +4,9 @@ This is on the standard sqlite3 because a hit that unpacks a file may have to ev
 """
 
 import heapq
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing
+from itertools import islice
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -23,12 +24,11 @@ _VACUUM_PAGES = 1024
 _EVICTIONS_PER_TRANSACTION = 16
 
 _FILE_BYTES = "SELECT total(size) FROM files"
-_FILE_NAMES = "SELECT name FROM files"
 _FILE_BYTES_OF_BLOB = "SELECT total(size) FROM files WHERE blob = ?"
 _CHUNK_BYTES = "SELECT length(data) FROM chunks WHERE digest = ?"
 _PINNED = "SELECT fingerprint FROM entries WHERE pinned = 1"
 _OLDEST_ENTRIES = "SELECT last_used, fingerprint FROM entries WHERE pinned = 0 ORDER BY last_used"
-_OLDEST_FILES = "SELECT last_used, name, blob, size FROM files ORDER BY last_used"
+_OLDEST_FILES = "SELECT last_used, name, blob FROM files ORDER BY last_used"
 
 
 class Candidate(NamedTuple):
@@ -37,8 +37,6 @@ class Candidate(NamedTuple):
     last_used: int
     is_entry: bool
     name: str
-    blob: str = ""
-    size: int = 0
 
 
 class Budget:
@@ -98,46 +96,32 @@ class Budget:
                     checkpoint(connection)
                 checkpoint(connection)
 
-    def reconcile_files(self, connection: Connection) -> None:
-        """Forget files that someone has deleted, and delete those that nothing accounts for."""
-        links = Links(connection, self.database.folder)
-        unpacked = self.database.folder / "unpacked"
-        present = set(folders.names_in(unpacked))
-        known = {str(name) for (name,) in connection.execute(_FILE_NAMES).fetchall()}
-        for name in known - present:
-            links.remove_file(name)
-        for name in present - known:
-            folders.remove(unpacked / name)
-
     def _evict_some(self, connection: Connection, spare: Collection[str]) -> bool:
         """Returns whether there is more to do."""
-        self.reconcile_files(connection)
         links = Links(connection, self.database.folder)
-        spare_blobs = ids("blob", links.below(f"entry:{each}" for each in spare))
-        victims = []
-        with closing(oldest_first(connection)) as candidates:
-            for each in candidates:
-                if not (each.name in spare if each.is_entry else each.blob in spare_blobs):
-                    victims.append(each)
-                if len(victims) == _EVICTIONS_PER_TRANSACTION:
-                    break
+        links.reconcile_files()
         changes = connection.total_changes
-        for victim in victims:
+        for victim in oldest(connection, links.below(f"entry:{each}" for each in spare)):
             if used_bytes(connection) <= self.max_size:
                 return False
-            (links.remove_entry if victim.is_entry else links.remove_file)(victim.name)
+            if victim.is_entry:
+                links.remove_entry(victim.name)
+            else:
+                links.remove_file(victim.name)
         return connection.total_changes > changes
 
 
-def oldest_first(connection: Connection) -> Generator[Candidate, None, None]:
+def oldest(connection: Connection, spare: Collection[str] = ()) -> list[Candidate]:
+    """As many as one transaction should evict, passing over the nodes in `spare`."""
     with (
         closing(connection.execute(_OLDEST_ENTRIES)) as entries,
         closing(connection.execute(_OLDEST_FILES)) as files,
     ):
-        yield from heapq.merge(
-            (Candidate(used, True, str(fingerprint)) for used, fingerprint in entries),
-            (Candidate(used, False, str(name), blob, size) for used, name, blob, size in files),
+        candidates = heapq.merge(
+            (Candidate(used, True, name) for used, name in entries if f"entry:{name}" not in spare),
+            (Candidate(used, False, name) for used, name, of in files if f"blob:{of}" not in spare),
         )
+        return list(islice(candidates, _EVICTIONS_PER_TRANSACTION))
 
 
 def database_bytes(connection: Connection) -> int:

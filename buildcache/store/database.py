@@ -80,7 +80,7 @@ class Database:
             with _waiting(connection, wait):
                 connection.execute("BEGIN IMMEDIATE")
             yield connection
-            connection.execute("COMMIT")
+            connection.commit()
             if flush:
                 checkpoint(connection)
 
@@ -181,7 +181,7 @@ class Database:
         try:
             revision = self._revision(connection)
             connection.executescript(
-                "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF;"
+                "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST;"
                 "PRAGMA cell_size_check = ON; PRAGMA journal_size_limit = 0"
             )
             if revision != migrations.REVISIONS[-1]:

@@ -25,6 +25,8 @@ _COUNT_BINDINGS = "SELECT count(*) FROM bindings INDEXED BY bindings_by_use WHER
 _BINDING = "SELECT sealed FROM bindings WHERE source = ? AND request = ? AND fingerprint = ?"
 _LAST_USE = "SELECT max(last_used) FROM bindings WHERE source = ?"
 _KEY = "SELECT sealed FROM graph_keys WHERE digest = ?"
+_KEY_POINTS_TO = """
+    SELECT 1 FROM graph_keys INDEXED BY graph_keys_by_source WHERE source = ? AND digest = ?"""
 _KERNEL = "SELECT sealed FROM kernels WHERE digest = ?"
 _RANGED_KERNELS = "SELECT sealed FROM kernels WHERE family = ? AND ranged = 1"
 _MANIFEST = "SELECT manifest FROM blobs WHERE id = ?"
@@ -79,12 +81,8 @@ class Index(BlobSource):
             return found
 
     def entry(self, fingerprint: str) -> Entry | None:
-        with self.database.guard():
-            for (sealed,) in self.database.query(_ENTRY, (fingerprint,)):
-                entry = rows.open_entry(sealed)
-                rows.expect(entry.fingerprint == fingerprint, "entries")
-                return entry
-        return None
+        with self.database.snapshot() as connection:
+            return stored_entry(connection, fingerprint) if connection else None
 
     def similar(self, structure: str, name: str, limit: int = 20) -> list[Entry]:
         """Entries with this "structure" part, then those with this name, each last used first."""
@@ -176,6 +174,14 @@ class Index(BlobSource):
             connection.execute(_TRIM_MEMOS, (MAX_MEMOS,))
 
 
+def stored_entry(connection: Connection, fingerprint: str) -> Entry | None:
+    for (sealed,) in connection.execute(_ENTRY, (fingerprint,)).fetchall():
+        entry = rows.open_entry(sealed)
+        rows.expect(entry.fingerprint == fingerprint, "entries")
+        return entry
+    return None
+
+
 def stored_chunk(connection: Connection, digest: str) -> bytes | None:
     found = connection.execute(_CHUNK, (digest,)).fetchall()
     return found[0][0] if found and isinstance(found[0][0], bytes) else None
@@ -197,9 +203,12 @@ def stamp_files(connection: Connection, fingerprint: str, now: int) -> None:
 
 
 def _source_of(connection: Connection, key: str) -> str | None:
-    for (sealed,) in connection.execute(_KEY, (rows.text_digest(key),)).fetchall():
+    digest = rows.text_digest(key)
+    for (sealed,) in connection.execute(_KEY, (digest,)).fetchall():
         stored_key, source = rows.open_key(sealed)
-        rows.expect(stored_key == key, "graph keys")
+        # Damage could expose an earlier, validly sealed row, but not in the second index too.
+        current = connection.execute(_KEY_POINTS_TO, (source, digest)).fetchall()
+        rows.expect(stored_key == key and bool(current), "graph keys")
         return source
     return None
 

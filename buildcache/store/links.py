@@ -15,6 +15,7 @@ _HAS_PARENT = "SELECT 1 FROM links WHERE child = ? LIMIT 1"
 _LINK = "INSERT OR IGNORE INTO links (parent, child) VALUES (?, ?)"
 _UNLINK = "DELETE FROM links WHERE parent = ? AND child = ?"
 _WRITERS = "SELECT DISTINCT substr(parent, 8) FROM links WHERE parent GLOB 'writer:*'"
+_FILES = "SELECT name FROM files"
 _FILES_OF_BLOB = "SELECT name FROM files WHERE blob = ?"
 _DELETE_FILE = "DELETE FROM files WHERE name = ?"
 _DELETE_KERNEL = "DELETE FROM kernels WHERE digest = ?"
@@ -66,11 +67,23 @@ class Links:
         self._connection.executemany(_DELETE_KEYS, [(source,) for source in sources])
         self.replace(f"entry:{fingerprint}", ())
 
-    def remove_file(self, name: str) -> None:
+    def remove_file(self, name: str) -> bool:
         """The file goes before the commit, since a row without its file does no harm."""
-        self._connection.execute(_DELETE_FILE, (name,))
-        if name.isalnum():  # A damaged row must not name a path.
-            folders.remove(self._unpacked / name)
+        existed = self._connection.execute(_DELETE_FILE, (name,)).rowcount > 0
+        if str(name).isalnum():  # A damaged row must not name a path.
+            self.delete_folder(str(name))
+        return existed
+
+    def reconcile_files(self) -> None:
+        """Forget files that someone has deleted, and delete those that nothing accounts for."""
+        present, known = set(folders.names_in(self._unpacked)), set(self._column(_FILES))
+        for name in known - present:
+            self.remove_file(name)
+        for name in present - known:
+            self.delete_folder(name)
+
+    def delete_folder(self, name: str) -> None:
+        folders.remove(self._unpacked / name)
 
     def writers(self) -> list[str]:
         return self._column(_WRITERS)

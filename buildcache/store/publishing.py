@@ -4,22 +4,21 @@ import time
 from collections.abc import Iterable
 from sqlite3 import Connection
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import select, update
 
 from buildcache.errors import CacheFault, UsageError
 from buildcache.store import index, rows
 from buildcache.store.links import Links
 from buildcache.store.records import Binding, Entry, Parcel, StoredKernel
-from buildcache.store.schema import bindings, blobs, entries, kernels, put, run
+from buildcache.store.schema import ID, bindings, blobs, entries, kernels, put, run
 
-_ID = bindparam("id", "")
-_HAS_BLOB = select(blobs.c.id).where(blobs.c.id == _ID)
-_HAS_KERNEL = select(kernels.c.digest).where(kernels.c.digest == _ID)
+_HAS_BLOB = select(blobs.c.id).where(blobs.c.id == ID)
+_HAS_KERNEL = select(kernels.c.digest).where(kernels.c.digest == ID)
 _HISTORY = select(entries.c.pinned, entries.c.created, entries.c.hits).where(
-    entries.c.fingerprint == _ID
+    entries.c.fingerprint == ID
 )
-_BINDINGS = select(bindings.c.sealed).where(bindings.c.fingerprint == _ID)
-_SET_PINNED = update(entries).where(entries.c.fingerprint == _ID).values(pinned=0)
+_BINDINGS = select(bindings.c.sealed).where(bindings.c.fingerprint == ID)
+_SET_PINNED = update(entries).where(entries.c.fingerprint == ID).values(pinned=0)
 
 
 def publish(connection: Connection, links: Links, parcel: Parcel, writer: str) -> None:

@@ -11,6 +11,7 @@ from buildcache.store.faults import Damaged
 from buildcache.store.records import Binding, Entry, StoredKernel
 
 MAX_KEY_LENGTH = 1024
+FINGERPRINT_PREFIX = "[0-9a-fA-F]{6,}"
 _CHECKSUM_SIZE = 16
 
 
@@ -31,12 +32,17 @@ def seal(table: str, *fields: object) -> bytes:
     return xxh3_128_digest(table.encode() + body) + body
 
 
+def is_sealed(table: str, sealed: object) -> bool:
+    return (
+        isinstance(sealed, bytes)
+        and xxh3_128_digest(table.encode() + sealed[_CHECKSUM_SIZE:]) == sealed[:_CHECKSUM_SIZE]
+    )
+
+
 def unseal(table: str, sealed: object) -> Any:
-    if isinstance(sealed, bytes):
-        body = sealed[_CHECKSUM_SIZE:]
-        if xxh3_128_digest(table.encode() + body) == sealed[:_CHECKSUM_SIZE]:
-            return json.loads(body)
-    raise Damaged(f"a row of the cache's {table} is damaged")
+    if not isinstance(sealed, bytes) or not is_sealed(table, sealed):
+        raise Damaged(f"a row of the cache's {table} is damaged")
+    return json.loads(sealed[_CHECKSUM_SIZE:])
 
 
 def expect(matches: bool, table: str) -> None:

@@ -9,6 +9,7 @@ from sqlite3 import Connection
 from typing import Any
 
 from sqlalchemy import (
+    BindParameter,
     ClauseElement,
     Column,
     Float,
@@ -18,6 +19,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    bindparam,
     insert,
 )
 from sqlalchemy.dialects.sqlite import dialect
@@ -113,6 +115,10 @@ _revision = Table("alembic_version", MetaData(), Column("version_num", Text, pri
 
 # Statements are compiled here but run on the store's own pool, which alone is safe across a fork.
 _DIALECT = dialect(paramstyle="named")
+
+
+ID: BindParameter[str] = bindparam("id", "")
+"""The parameter of the many statements that take just one."""
 
 
 def run(connection: Connection, statement: ClauseElement, **parameters: object) -> list[Any]:

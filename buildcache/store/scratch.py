@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from buildcache.store import folders
-from buildcache.store.budget import Budget
+from buildcache.store.database import Database
 from buildcache.store.links import Links
 from buildcache.store.locks import LockTimeout, file_lock
 
@@ -27,9 +27,8 @@ def scratch_folder(cache: Path) -> Iterator[Path]:
                     folders.remove(folder)
 
 
-def collect_leftovers(budget: Budget) -> None:
+def collect_leftovers(database: Database) -> None:
     """Remove the locks, scratch folders and unpublished chunks of processes that have died."""
-    database = budget.database
     cache = database.folder
     with database.snapshot() as connection:
         workers = set(Links(connection, cache).writers() if connection else ())
@@ -39,6 +38,7 @@ def collect_leftovers(budget: Budget) -> None:
             with suppress(LockTimeout), file_lock(cache / "locks" / name, timeout=0):
                 if name in workers:
                     with database.transaction() as connection:
-                        Links(connection, cache).replace(f"writer:{name}", ())
-                        budget.reconcile_files(connection)
+                        links = Links(connection, cache)
+                        links.replace(f"writer:{name}", ())
+                        links.reconcile_files()
                     folders.remove(cache / "tmp" / name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -18,6 +18,8 @@ from buildcache.store.locks import file_lock
 from buildcache.store.unpacked import UnpackedFiles
 
 if TYPE_CHECKING:
+    from buildcache.store.records import Entry, Parcel
+    from buildcache.store.reports import Listed, Pruned, Stats, Verified
     from buildcache.store.writer import Writer
 
 DEFAULT_MAX_SIZE = 20 << 30
@@ -107,4 +109,55 @@ class Store(Index):
             set_pinned(connection, fingerprint, False)
 
     def recover(self) -> None:
-        """After a fault: replace the database if it is damaged."""
+        """After a fault: drop damaged rows, or set a damaged database aside and salvage it."""
+        from buildcache.store.recovery import recover
+
+        recover(self.budget)
+
+    def listing(self) -> list[Listed]:
+        """Every entry, last used first."""
+        from buildcache.store.inspection import listing
+
+        return listing(self.database)
+
+    def resolve(self, name: str) -> list[Entry]:
+        """The entries of a graph key, last used first, or the one with a fingerprint prefix."""
+        from buildcache.store.inspection import resolve
+
+        return resolve(self, name)
+
+    def fingerprints(self, names: Sequence[str] = ()) -> list[str]:
+        """Those of the entries that the names resolve to, or of all if there are no names."""
+        from buildcache.store.inspection import fingerprints_of
+
+        return fingerprints_of(self, names)
+
+    def gather(self, fingerprints: Iterable[str]) -> Parcel:
+        """The entries with their kernels, bindings, keys and pins, for copying elsewhere."""
+        from buildcache.store.inspection import gather
+
+        return gather(self, fingerprints)
+
+    def stats(self) -> Stats:
+        from buildcache.store.inspection import stats
+
+        return stats(self.budget)
+
+    def remove(self, name: str) -> list[Entry]:
+        """Remove an entry, or a key with those of its entries that no other key leads to."""
+        from buildcache.store.upkeep import remove
+
+        return remove(self, self.budget, name)
+
+    def prune(
+        self, max_size: int | None = None, older_than: float | None = None, dry_run: bool = False
+    ) -> Pruned:
+        """Evict down to a size (the cap by default), and what has lain unused for some seconds."""
+        from buildcache.store.upkeep import prune
+
+        return prune(self.budget, max_size, older_than, dry_run)
+
+    def verify(self, repair: bool = False) -> Verified:
+        from buildcache.store.verification import verify
+
+        return verify(self, self.budget, self._files, repair)

@@ -126,7 +126,7 @@ class UnpackedFiles:
                     Links(connection, cache).remove_file(blob)
                     if not self._budget.has_room_for_file(connection, blob, manifest.size):
                         return None
-                collect_leftovers(self._budget)
+                collect_leftovers(self._database)
                 with scratch_folder(cache) as scratch:
                     self._decode(manifest, scratch / "data")
                     return path if self._admit(scratch, blob, blob, "") else None

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 from xxhash import xxh3_128
 
 from buildcache.digests import Bytes, digest_bytes
@@ -32,7 +32,7 @@ from buildcache.store.scratch import collect_leftovers, scratch_folder
 from buildcache.store.threads import map_on_threads
 from buildcache.store.unpacked import UnpackedFiles
 
-_HAS_CHUNK = select(schema.chunks.c.digest).where(schema.chunks.c.digest == bindparam("id", ""))
+_HAS_CHUNK = select(schema.chunks.c.digest).where(schema.chunks.c.digest == schema.ID)
 _FLUSH_SIZE = 1 << 20
 
 
@@ -40,7 +40,7 @@ _FLUSH_SIZE = 1 << 20
 def open_writer(budget: Budget, files: UnpackedFiles) -> Iterator["Writer"]:
     database, owner = budget.database, os.getpid()
     database.create()
-    collect_leftovers(budget)
+    collect_leftovers(database)
     with ExitStack() as stack:
         with database.guard():
             writer = Writer(budget, files, stack.enter_context(scratch_folder(database.folder)))
@@ -104,7 +104,7 @@ class Writer:
         missing = []
         for batch in batches(distinct_chunks(manifests)):
             missing += self._hold(batch)
-        moved = []
+        moved: list[int] = []
         for batch in batches(missing):
             encoded = source.verified(batch)
             self._insert({chunk.digest: data for chunk, data in zip(batch, encoded, strict=True)})

@@ -1,0 +1,106 @@
+"""Mends a damaged database: drops rows that do not verify, or sets it aside and starts anew."""
+
+import sqlite3
+from contextlib import closing
+from sqlite3 import Connection
+
+from sqlalchemy import bindparam, delete, select
+
+from buildcache.store import rows, schema
+from buildcache.store.budget import Budget
+from buildcache.store.connections import gate
+from buildcache.store.database import Database
+from buildcache.store.faults import Damaged
+from buildcache.store.links import Links
+from buildcache.store.salvage import salvage
+
+SEALED_TABLES = (schema.entries, schema.bindings, schema.graph_keys, schema.kernels, schema.memos)
+
+_SEALS = {table: select(table.c.sealed) for table in SEALED_TABLES}
+_DROP = {
+    table: delete(table).where(table.c.sealed.is_not_distinct_from(bindparam("seal", b"")))
+    for table in SEALED_TABLES
+}
+_ENTRIES = select(schema.entries.c.fingerprint, schema.entries.c.sealed)
+_LAYOUT = """
+    SELECT m.name, c.name, c.type, c.pk FROM sqlite_master AS m, pragma_table_info(m.name) AS c
+    UNION
+    SELECT m.name, c.name, m.tbl_name, c.seqno
+    FROM sqlite_master AS m, pragma_index_info(m.name) AS c WHERE m.type = 'index'"""
+
+
+def recover(budget: Budget) -> None:
+    database = budget.database
+    with database.guard():
+        identity = database.identity()
+    if identity is None or not database.writable:
+        return
+    if structural_damage(database, thorough=database.suspect):
+        with database.guard(), database.exclusively():
+            # Another process may have been first, and then the database here is its new one.
+            aside = database.set_aside() if database.identity() == identity else None
+        database.close()
+        database.create()
+        if aside:
+            salvage(aside, budget)
+    elif database.suspect:
+        _drop_damaged_rows(database)
+    database.suspect = False
+
+
+def structural_damage(database: Database, *, thorough: bool) -> str | None:
+    """What is wrong with the database itself. A thorough check reads every page."""
+    database.close()  # An open connection would answer from its cache.
+    try:
+        with database.snapshot() as connection:
+            if connection is None:
+                return None
+            if not _head_layout() <= _layout(connection):
+                return "the cache database is damaged: its tables are not those of its revision"
+            if thorough:
+                [(verdict,)] = connection.execute("PRAGMA integrity_check(1)").fetchall()
+                if verdict != "ok":
+                    return f"the cache database is damaged: {str(verdict).splitlines()[-1]}"
+        if thorough and database.writable:
+            with database.transaction():
+                pass  # A damaged header can allow reading and forbid writing.
+    except Damaged as damage:
+        return str(damage)
+    return None
+
+
+def damaged_rows(connection: Connection) -> dict[str, list[object]]:
+    """The seals that do not verify, by table."""
+    found = {
+        table.name: [
+            sealed
+            for (sealed,) in schema.run(connection, _SEALS[table])
+            if not rows.is_sealed(table.name, sealed)
+        ]
+        for table in SEALED_TABLES
+    }
+    return {name: seals for name, seals in found.items() if seals}
+
+
+def _drop_damaged_rows(database: Database) -> None:
+    with database.snapshot() as connection:
+        damaged = damaged_rows(connection) if connection else {}
+    if not damaged:
+        return
+    with database.transaction(flush=True) as connection:
+        for fingerprint, sealed in schema.run(connection, _ENTRIES):
+            if sealed in damaged.get("entries", ()):
+                Links(connection, database.folder).remove_entry(fingerprint)
+        for table in SEALED_TABLES:
+            for sealed in damaged.get(table.name, ()):
+                schema.run(connection, _DROP[table], seal=sealed)
+
+
+def _layout(connection: Connection) -> set[object]:
+    return set(connection.execute(_LAYOUT).fetchall())
+
+
+def _head_layout() -> set[object]:
+    with gate, closing(sqlite3.connect(":memory:")) as connection:
+        schema.create_tables(connection)
+        return {row for row in _layout(connection) if "alembic_version" not in str(row)}

@@ -1,0 +1,162 @@
+"""Checks everything in a store, and on request repairs what it can and removes the rest."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from sqlalchemy import select
+
+from buildcache.errors import CacheFault
+from buildcache.store import codec, folders, inspection, recovery, schema, unpacked
+from buildcache.store.blobs import BlobSource, Chunk, Manifest, batches, distinct_chunks
+from buildcache.store.budget import Budget
+from buildcache.store.faults import Damaged
+from buildcache.store.index import Index
+from buildcache.store.links import Links
+from buildcache.store.records import Parcel
+from buildcache.store.reports import Problem, Verified
+from buildcache.store.scratch import collect_leftovers
+from buildcache.store.unpacked import UnpackedFiles
+from buildcache.store.writer import open_writer
+
+_FILES = select(schema.files.c.name, schema.files.c.blob, schema.files.c.tag)
+
+
+def verify(index: Index, budget: Budget, files: UnpackedFiles, repair: bool) -> Verified:
+    database = index.database
+    problems = _database_problems(index)
+    known: list[str] = []
+    with suppress(Damaged):
+        known = inspection.fingerprints_of(index, ())
+    if repair and problems:
+        database.create()  # Refuses a read-only store.
+        database.suspect = True
+        recovery.recover(budget)
+
+    check = _ContentCheck(index)
+    try:
+        check.run()
+    except Damaged as damage:
+        problems = problems or [Problem(str(damage))]
+    problems += check.problems()
+    if not (repair and problems):
+        return Verified(len(known), check.checked_bytes, tuple(problems))
+
+    for blob in list(check.damaged_blobs):
+        with suppress(Damaged), open_writer(budget, files) as writer:
+            writer.copy_blobs(_UnpackedCopy(index, files.folder / blob / "data"), [blob])
+            del check.damaged_blobs[blob]
+    collect_leftovers(database)
+    with database.transaction() as connection:
+        links = Links(connection, database.folder)
+        for name in check.damaged_files:
+            links.remove_file(name)
+        for problem in check.problems():
+            for fingerprint in problem.fingerprints:
+                links.remove_entry(fingerprint)
+        links.reconcile_files()
+    budget.shrink()
+    removed = sorted(set(known) - set(inspection.fingerprints_of(index, ())))
+    return Verified(len(known), check.checked_bytes, tuple(problems), True, tuple(removed))
+
+
+def _database_problems(index: Index) -> list[Problem]:
+    if cause := recovery.structural_damage(index.database, thorough=True):
+        return [Problem(cause)]
+    with index.database.snapshot() as connection:
+        damaged = recovery.damaged_rows(connection) if connection else {}
+    return [
+        Problem(f"rows of the cache's {table} are damaged: {len(seals)}")
+        for table, seals in damaged.items()
+    ]
+
+
+class _ContentCheck:
+    def __init__(self, index: Index) -> None:
+        self.checked_bytes = 0
+        self.damaged_blobs: dict[str, str] = {}
+        self.damaged_files: list[str] = []
+        self._index = index
+        self._incomplete: dict[str, str] = {}
+        self._users: dict[str, list[str]] = defaultdict(list)
+        self._intact: set[tuple[int, str]] = set()
+
+    def run(self) -> None:
+        for fingerprint in inspection.fingerprints_of(self._index, ()):
+            try:
+                for blob in self._parcel(fingerprint).blobs():
+                    self._users[blob].append(fingerprint)
+            except Damaged as damage:
+                self._incomplete[fingerprint] = str(damage)
+        for blob in self._users:
+            try:
+                self._check_blob(blob)
+            except Damaged as damage:
+                if any(self._still_uses(user, blob) for user in self._users[blob]):
+                    self.damaged_blobs[blob] = str(damage)
+        self._check_files()
+
+    def problems(self) -> list[Problem]:
+        return [
+            *(Problem(cause, (fingerprint,)) for fingerprint, cause in self._incomplete.items()),
+            *(Problem(cause, tuple(self._users[b])) for b, cause in self.damaged_blobs.items()),
+            *(Problem(f"the unpacked file {name[:12]} is damaged") for name in self.damaged_files),
+        ]
+
+    def _parcel(self, fingerprint: str) -> Parcel:
+        """Empty if another process has evicted the entry meanwhile, which is no damage."""
+        try:
+            return inspection.gather(self._index, [fingerprint])
+        except CacheFault:
+            if self._index.entry(fingerprint):
+                raise
+            return Parcel()
+
+    def _still_uses(self, fingerprint: str, blob: str) -> bool:
+        return blob in self._parcel(fingerprint).blobs()
+
+    def _check_blob(self, blob: str) -> None:
+        chunks = distinct_chunks([self._index.manifest(blob)])
+        for batch in batches(chunk for chunk in chunks if chunk[1:] not in self._intact):
+            self._index.verified(batch)
+            self._intact.update(chunk[1:] for chunk in batch)
+            self.checked_bytes += sum(chunk.size for chunk in batch)
+
+    def _check_files(self) -> None:
+        with self._index.database.snapshot() as connection:
+            found = schema.run(connection, _FILES) if connection else []
+        for name, blob, tag in (map(str, row) for row in found):
+            folder = self._index.database.folder / "unpacked" / name
+            if tag:
+                intact = unpacked.derived_code(folder, blob, tag) is not None
+            else:
+                intact = False
+                with suppress(Damaged):
+                    intact = unpacked.is_intact(folder / "data", self._index.manifest(blob))
+            if not intact and os.path.exists(folder / "data"):
+                self.damaged_files.append(name)
+            with self._index.database.guard():
+                self.checked_bytes += folders.tree_size(folder)
+
+
+class _UnpackedCopy(BlobSource):
+    """An unpacked file, as the last source of chunks that the database has lost."""
+
+    def __init__(self, index: Index, path: Path) -> None:
+        self._index = index
+        self._path = path
+
+    def manifest(self, blob: str) -> Manifest:
+        return self._index.manifest(blob)
+
+    def encoded(self, chunks: Iterable[Chunk]) -> list[bytes]:
+        try:
+            with self._path.open("rb") as file:
+                return [codec.encode(os.pread(file.fileno(), size, at)) for at, size, _ in chunks]
+        except OSError as error:
+            raise Damaged(f"{self._path} cannot be read") from error
+
+    def blame(self, damage: Damaged) -> Exception:
+        return damage
