@@ -1,0 +1,97 @@
+"""The one container format: a header, encoded chunks, a compressed index, and a footer."""
+
+import hmac
+import struct
+from collections.abc import Callable, Iterable
+from typing import BinaryIO
+
+import zstandard
+from blake3 import blake3
+
+from buildcache.sharing.contents import HERE, Contents, Place
+from buildcache.store import codec
+from buildcache.store.blobs import Chunk
+from buildcache.store.faults import Damaged
+
+MAGIC = b"\x89BLDCACH"
+VERSION = 1
+MAX_INDEX = 256 << 20
+
+Secret = str | bytes | None
+ReadTail = Callable[[int], bytes]
+"""Gives a container's last bytes, or all of it if it is shorter than that."""
+
+_HEADER = struct.Struct("<8sI")
+_FOOTER = struct.Struct("<QQ32s32s8sI")  # Index sizes (stored, expanded), digest, HMAC, header.
+_UNSIGNED = bytes(32)
+_USUAL_TAIL = 64 << 10
+HEADER_SIZE = _HEADER.size
+
+
+class Newer(Damaged):
+    """A container in a later format, which must be neither read nor replaced."""
+
+
+class ContainerWriter:
+    def __init__(self, file: BinaryIO, secret: Secret) -> None:
+        self.places: dict[str, Place] = {}
+        self.size = file.write(_HEADER.pack(MAGIC, VERSION))
+        self._file = file
+        self._secret = secret
+
+    def add(self, chunks: Iterable[Chunk], encoded: Iterable[bytes]) -> None:
+        for chunk, data in zip(chunks, encoded, strict=True):
+            self.places[chunk.digest] = Place(HERE, self.size, len(data))
+            self.size += self._file.write(data)
+
+    def finish(self, contents: Contents) -> None:
+        index = contents._replace(places={**contents.places, **self.places}).encode()
+        if len(index) > MAX_INDEX:
+            raise Damaged(f"its index would exceed {MAX_INDEX:,} bytes; move fewer entries at once")
+        stored = zstandard.compress(index)
+        digest = blake3(stored).digest()
+        signature = _sign(digest, self._secret) if self._secret else _UNSIGNED
+        footer = _FOOTER.pack(len(stored), len(index), digest, signature, MAGIC, VERSION)
+        self.size += self._file.write(stored + footer)
+
+
+def check_header(header: bytes) -> None:
+    if len(header) != _HEADER.size or not header.startswith(MAGIC):
+        raise Damaged("it is not a buildcache file")
+    _check_version(_HEADER.unpack(header)[1])
+
+
+def read_contents(read_tail: ReadTail, name: str, secret: Secret) -> Contents:
+    """The verified index, which holds the digest of all else. Usually it takes a single read."""
+    tail = read_tail(_USUAL_TAIL)
+    if len(tail) < _FOOTER.size or not tail[-_HEADER.size :].startswith(MAGIC):
+        raise Damaged("it is truncated, or its end is damaged")
+    stored_size, size, digest, signature, _, version = _FOOTER.unpack(tail[-_FOOTER.size :])
+    _check_version(version)
+    if max(stored_size, size) > MAX_INDEX:
+        raise Damaged(f"its index is damaged, or larger than {MAX_INDEX:,} bytes")
+    if stored_size + _FOOTER.size > len(tail):
+        tail = read_tail(stored_size + _FOOTER.size)
+    stored = tail[-_FOOTER.size - stored_size : -_FOOTER.size]
+    if blake3(stored).digest() != digest:
+        raise Damaged("its index is damaged")
+    if secret and signature == _UNSIGNED:
+        raise Damaged("it is not signed, and a secret is set")
+    if secret and not hmac.compare_digest(signature, _sign(digest, secret)):
+        raise Damaged("its signature does not match the secret")
+    contents = Contents.decode(codec.decompress(stored, size))
+    if contents.name != name:
+        raise Damaged(f"it was written as {contents.name[:80]!r}, not as {name!r}")
+    return contents
+
+
+def _check_version(version: int) -> None:
+    if version > VERSION:
+        raise Newer(f"it has format {version}, from a newer release of buildcache")
+    if version != VERSION:
+        raise Damaged("its format number is damaged")
+
+
+def _sign(digest: bytes, secret: str | bytes) -> bytes:
+    key = secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret
+    return hmac.digest(key, _HEADER.pack(MAGIC, VERSION) + digest, "sha256")
