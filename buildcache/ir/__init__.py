@@ -5,46 +5,81 @@ See docs/graph-library.md. An edit that is refused raises `GraphError` and chang
 
 from onnx_ir import Attr, DataType, Function, Graph, Model, Node, Shape, Tensor, Value
 
+from buildcache.ir._aliases import alias_classes, in_place_pairs
 from buildcache.ir._annotations import Descriptor, annotate, describe
+from buildcache.ir._builder import GraphBuilder
+from buildcache.ir._calls import expand, extract, independent_graphs, unfold
 from buildcache.ir._canonical import canonical_order, captures
 from buildcache.ir._control import control_predecessors, control_successors
 from buildcache.ir._copy import copy, copy_region
+from buildcache.ir._cycles import CycleDetector
+from buildcache.ir._dot import draw, to_dot
 from buildcache.ir._dumps import dump_stage
-from buildcache.ir._edges import add_control_edge, remove_control_edge
+from buildcache.ir._edges import (
+    add_control_edge,
+    connect,
+    disconnect,
+    remove_control_edge,
+    replace_uses,
+)
+from buildcache.ir._edits import insert_after, insert_before, isolate, remove, replace_ports
+from buildcache.ir._file_constants import read_file_constants
 from buildcache.ir._files import load, save
 from buildcache.ir._fingerprint import fingerprint
 from buildcache.ir._order import sort
 from buildcache.ir._serialize import to_proto
+from buildcache.ir._text import RegionMark, to_text
 from buildcache.ir._walk import find_nodes, parent_node, subgraphs
 
 __all__ = [
     "Attr",
+    "CycleDetector",
     "DataType",
     "Descriptor",
     "Function",
     "Graph",
+    "GraphBuilder",
     "Model",
     "Node",
+    "RegionMark",
     "Shape",
     "Tensor",
     "Value",
     "add_control_edge",
+    "alias_classes",
     "annotate",
     "canonical_order",
     "captures",
+    "connect",
     "control_predecessors",
     "control_successors",
     "copy",
     "copy_region",
     "describe",
+    "disconnect",
+    "draw",
     "dump_stage",
+    "expand",
+    "extract",
     "find_nodes",
     "fingerprint",
+    "in_place_pairs",
+    "independent_graphs",
+    "insert_after",
+    "insert_before",
+    "isolate",
     "load",
     "parent_node",
+    "read_file_constants",
+    "remove",
     "remove_control_edge",
+    "replace_ports",
+    "replace_uses",
     "save",
     "sort",
     "subgraphs",
+    "to_dot",
     "to_proto",
+    "to_text",
+    "unfold",
 ]

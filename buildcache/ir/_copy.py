@@ -134,7 +134,7 @@ class Copier:
         return twin
 
     def function(self, function: Function) -> Function:
-        defaults = [self._attribute(default) for default in function.attributes.values()]
+        defaults = [self.attribute(default) for default in function.attributes.values()]
         body = self.graph(function.graph, may_add_inputs=False)
         return Function(*function.identifier(), graph=body, attributes=defaults)
 
@@ -189,9 +189,9 @@ class Copier:
             if self.keep_attribute is not None and not self.keep_attribute(node, attribute):
                 continue
             if self.arguments is None or attribute.ref_attr_name is None:
-                attributes.append(self._attribute(attribute))
+                attributes.append(self.attribute(attribute))
             elif (given := self.arguments.get(attribute.ref_attr_name)) is not None:
-                attributes.append(Copier()._attribute(given))
+                attributes.append(Copier().attribute(given))
                 attributes[-1].name = attribute.name
         return Node(
             node.domain,
@@ -206,7 +206,7 @@ class Copier:
             metadata_props=dict(node.metadata_props),
         )
 
-    def _attribute(self, attribute: Attr) -> Attr:
+    def attribute(self, attribute: Attr) -> Attr:
         kind, value = attribute.type, attribute.value
         if value is not None:
             if kind is _A.GRAPH:

@@ -10,6 +10,7 @@ from onnx_ir import Model
 
 from buildcache.errors import BuildCacheWarning, ModelError, UsageError
 from buildcache.ir._files import replacing, save
+from buildcache.ir._text import to_text
 
 _SUFFIXES = {"binary": ".onnx", "text": ".textproto", "readable": ".txt"}
 _numbers = itertools.count(1)
@@ -40,7 +41,7 @@ def dump_stage(model: Model, stage: str) -> None:
             path = Path(folder, stem + _SUFFIXES[name])
             if name == "readable":
                 with replacing(path) as file:
-                    file.write(str(model).encode())
+                    file.write(to_text(model).encode())
             else:
                 save(model, path, weights=weights)
     except (OSError, ModelError) as error:

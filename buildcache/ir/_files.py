@@ -15,11 +15,13 @@ from onnx_ir import DataType, Model, Value
 from buildcache.errors import GraphError, ModelError, UsageError
 from buildcache.files import external_path, map_file
 from buildcache.ir._copy import copy
+from buildcache.ir._file_constants import read_file_constants
 from buildcache.ir._names import value_names
 from buildcache.ir._onnx import external_locations, from_proto, parse, restore_control_edges
 from buildcache.ir._order import operands, sort
 from buildcache.ir._serialize import embed_weight, serialize, without_weights
 from buildcache.ir._tensors import byte_size, stored_type, tensor_bytes
+from buildcache.ir._text_proto import parse_text
 from buildcache.ir._walk import all_graphs, mention
 
 Source: TypeAlias = (
@@ -35,6 +37,9 @@ _TEXT_SUFFIXES = (".txt", ".textproto", ".txtpb", ".pbtxt")
 
 _TEXT_START = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+"
 _ONNX_TEXT = re.compile(_TEXT_START + rb"ir_version\s*:")
+_GE_FILE = re.compile(
+    rb"IMOD|%b(?:(?:name|(?:custom_)?version)\s*:|(?:graph|attr)\s*:?\s*\{)" % _TEXT_START
+)
 
 
 def load(source: Source) -> Model:
@@ -121,7 +126,10 @@ def _with_external_data(model: Model, file: BinaryIO, location: str) -> onnx.Mod
 
 def _read(data: memoryview, path: Path | None) -> Model:
     label = "the model" if path is None else str(path)
-    proto = _parse_text(data, label) if _ONNX_TEXT.match(data[:4096]) else parse(data, label)
+    if _GE_FILE.match(data[:4096]):
+        return _read_ge(data, path, label)
+    is_text = _ONNX_TEXT.match(data[:4096])
+    proto = parse_text(data, onnx.ModelProto(), label) if is_text else parse(data, label)
     external = {}
     if path is not None:
         for location in external_locations(proto):
@@ -129,12 +137,14 @@ def _read(data: memoryview, path: Path | None) -> Model:
     return from_proto(proto, external, label=label, weights_optional=True)
 
 
-def _parse_text(data: memoryview, label: str) -> onnx.ModelProto:
-    try:
-        return text_format.Parse(str(data, "utf-8-sig"), onnx.ModelProto())
-    except (text_format.ParseError, ValueError, RecursionError) as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise ModelError(f"{label} is a truncated or damaged ONNX text dump: {cause}") from None
+def _read_ge(data: memoryview, path: Path | None, label: str) -> Model:
+    from buildcache.ge.om import MAGIC
+    from buildcache.ir import _ge
+
+    model = _ge.from_om(data, label) if data[:4] == MAGIC else _ge.from_dump(data, label)
+    if path is not None:
+        read_file_constants(model, path.parent, missing_ok=True)
+    return model
 
 
 def _checked_copy(source: Model) -> Model:

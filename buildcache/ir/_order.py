@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from onnx_ir import Graph, Node, Value
 
 from buildcache.errors import GraphError
-from buildcache.ir._control import control_predecessors
+from buildcache.ir._control import control_predecessors, control_successors
 from buildcache.ir._walk import GE_DOMAIN, all_graphs, mention, subgraphs
 
 # GE closes a TensorFlow-style loop with an edge from one of these, which orders nothing.
@@ -48,6 +48,16 @@ def producers(values: Iterable[Value | None], graph: Graph | None) -> list[Node]
         and node.graph is graph
         and not (node.op_type in _BACK_EDGE_OPS and node.domain == GE_DOMAIN)
     ]
+
+
+def successors(node: Node) -> list[Node]:
+    """The nodes of its graph that wait for a node."""
+    users = dict.fromkeys(user for value in node.outputs for user in value.consumers())
+    direct = [user for user in users if user.graph is node.graph]
+    if len(direct) < len(users) and node.graph is not None:
+        # A subgraph does not know which node holds it.
+        direct += (n for n in node.graph if subgraphs(n) and node in predecessors(n))
+    return list(dict.fromkeys((*direct, *control_successors(node))))
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:

@@ -58,7 +58,7 @@ def copy_tensor(tensor: TensorProtocol, *, share_bytes: bool) -> TensorProtocol:
 def stored_type(initializer: Value) -> tuple[DataType, tuple[int, ...]]:
     """The dtype and shape of an initializer's tensor, even if its bytes were left out."""
     if (tensor := initializer.const_value) is not None:
-        return tensor.dtype, tensor.shape.numpy()
+        return tensor.dtype, tuple(tensor.shape.numpy())
     dtype, shape = initializer.dtype, initializer.shape
     if dtype is None or shape is None or not shape.is_static():
         raise GraphError(f"initializer {initializer.name!r} has no tensor, nor a type and shape")

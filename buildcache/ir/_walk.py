@@ -7,6 +7,7 @@ from onnx_ir import AttributeType, Graph, Model, Node, Value
 from buildcache.errors import GraphError
 
 GE_DOMAIN = "ge"
+GE_INPUT_OPS = ("Data", "AippData", "AnnData", "RefData")
 # Protobuf parses 100 levels of messages, and each level of subgraphs takes three.
 MAX_NESTING = 30
 
@@ -74,6 +75,11 @@ def is_omitted(output: Value) -> bool:
 
 def is_ge(node: Node, *op_types: str) -> bool:
     return node.domain == GE_DOMAIN and node.op_type in op_types
+
+
+def is_constant(node: Node) -> bool:
+    is_onnx_constant = node.domain == "" and node.op_type == "Constant"
+    return is_onnx_constant or is_ge(node, "Const", "Constant", "FileConstant")
 
 
 def graph_of(*nodes: Node) -> Graph:

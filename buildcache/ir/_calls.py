@@ -1,0 +1,217 @@
+"""Moves nodes into a call, and puts a graph's nodes in the place of one."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from onnx_ir import Attr, AttributeType, Function, Graph, Model, Node, Value
+
+from buildcache.errors import GraphError
+from buildcache.ir._control import control_predecessors, control_successors, link
+from buildcache.ir._copy import Copier, blank_copy
+from buildcache.ir._cycles import CycleDetector
+from buildcache.ir._edits import remove
+from buildcache.ir._inline import NO_CROSSINGS, Crossings, inline
+from buildcache.ir._order import operands, sort, sorted_nodes
+from buildcache.ir._walk import (
+    all_graphs,
+    check_nesting,
+    find_nodes,
+    graph_of,
+    is_ge,
+    is_omitted,
+    mention,
+    subgraphs,
+)
+
+_DOMAIN = "buildcache"
+_CROSSINGS = "buildcache.crossings"
+
+
+def extract(model: Model, nodes: Iterable[Node], name: str) -> Node:
+    """Replace some nodes of one graph by a call to a new function of the model, and return it.
+
+    The call has one input for each value that enters, and one output for each that is used outside.
+    Control edges that cross its boundary move to it.
+    """
+    members = dict.fromkeys(nodes)
+    graph = graph_of(*members)
+    opsets = _opsets_of(model, graph)
+    if not name or (_DOMAIN, name, "") in model.functions:
+        raise GraphError(f"{name!r} cannot name a new function of this model")
+    if CycleDetector(graph).creates_cycle(members):
+        raise GraphError("a path leaves these nodes and comes back, so a call would close a cycle")
+    order = [node for node in sorted_nodes(graph) if node in members]
+    within = [*order, *(n for node in order for held in subgraphs(node) for n in find_nodes(held))]
+    inputs, outputs = _boundary(order, set(within))
+    # In a function's body, attributes may refer to the function's own, which are passed on.
+    passed = {a.ref_attr_name: a.type for n in within for a in n.attributes.values() if a.is_ref()}
+    references = [Attr(str(key), kind, None, key) for key, kind in passed.items()]
+
+    copier = Copier({value: blank_copy(value) for value in inputs})
+    copies = dict(zip(order, copier.nodes(order), strict=True))
+    body = Graph(
+        [copier.values[value] for value in inputs],
+        [copier.values[value] for value in outputs],
+        nodes=copies.values(),
+        opset_imports=dict(opsets),
+        name=name,
+    )
+    declared = [Attr(reference.name, AttributeType.UNDEFINED, None) for reference in references]
+    function = Function(_DOMAIN, name, graph=body, attributes=declared)
+    results = [blank_copy(value) for value in outputs]
+    call = Node(_DOMAIN, name, inputs, references, outputs=results, name=f"{name}_call")
+
+    crossings = Crossings(
+        _crossing(copies, control_predecessors), _crossing(copies, control_successors)
+    )
+    graph.insert_after(order[-1], call)
+    for output, result in zip(outputs, results, strict=True):
+        output.replace_all_uses_with(result, replace_graph_outputs=True)
+    remove(*order)
+    for before in crossings.incoming:
+        link(before, call)
+    for after in crossings.outgoing:
+        link(call, after)
+    call.meta[_CROSSINGS] = crossings
+    model.functions[function.identifier()] = function
+    opsets[_DOMAIN] = model.opset_imports[_DOMAIN] = 1
+    sort(graph)
+    return call
+
+
+def unfold(model: Model, call: Node, *, nested: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Put the body of a function call, or of GE's PartitionedCall, in its place, keeping names.
+
+    Calls within it for which `nested` is true are unfolded too. Functions that lose their last
+    call leave the model. Returns the new nodes.
+    """
+    opsets = _opsets_of(model, graph_of(call))
+    used: list[Function] = []
+    body, copies = _instantiate(model, call, nested, used, 0)
+    needed = _merged_opsets(opsets, [function.opset_imports for function in used])
+    crossings = call.meta.get(_CROSSINGS, NO_CROSSINGS)
+    known = Crossings(*(_among_copies(side, copies) for side in crossings))
+    nodes = inline(call, body, known)
+    opsets.update(needed)
+    _drop_uncalled(model, used)
+    return nodes
+
+
+def expand(model: Model, node: Node, graph: Graph) -> list[Node]:
+    """Replace a node by a copy of a graph's nodes, and return them. Ports map by position.
+
+    The graph's initializers join the node's graph, and its opset imports join the model's.
+    """
+    opsets = _opsets_of(model, graph_of(node))
+    needed = _merged_opsets(opsets, [graph.opset_imports])
+    for inner in graph:
+        for value in filter(None, operands(inner)):
+            if value.graph is not graph:
+                raise GraphError(f"{mention(inner)} uses {value.name!r}, from outside its graph")
+    nodes = inline(node, Copier().graph(graph), NO_CROSSINGS)
+    opsets.update(needed)
+    return nodes
+
+
+def independent_graphs(model: Model) -> list[Graph]:
+    """The graphs that compile apart: the main graph, unless it is a pipeline.
+
+    A pipeline has the graph metadata `_pipeline_partitioned` set to "1", and its stages are the
+    bodies of its top-level calls.
+    """
+    if model.graph.metadata_props.get("_pipeline_partitioned") != "1":
+        return [model.graph]
+    bodies = (_body(model, node) for node in model.graph)
+    return list(dict.fromkeys(body for body in bodies if body is not None))
+
+
+def _boundary(nodes: list[Node], within: set[Node]) -> tuple[list[Value], list[Value]]:
+    used = dict.fromkeys(value for node in nodes for value in operands(node))
+    inputs = [value for value in used if value is not None and value.producer() not in within]
+    produced = [value for node in nodes for value in node.outputs if not is_omitted(value)]
+    outputs = [v for v in produced if v.is_graph_output() or not within.issuperset(v.consumers())]
+    # ONNX has no functions without outputs.
+    return inputs, outputs or produced[-1:]
+
+
+def _crossing(
+    copies: Mapping[Node, Node], neighbours: Callable[[Node], list[Node]]
+) -> dict[Node, list[Node]]:
+    crossing: dict[Node, list[Node]] = {}
+    for node, twin in copies.items():
+        for other in neighbours(node):
+            if other not in copies:
+                crossing.setdefault(other, []).append(twin)
+    return crossing
+
+
+def _among_copies(
+    crossing: Mapping[Node, list[Node]], copies: Mapping[Node, Node]
+) -> dict[Node, list[Node]]:
+    return {
+        outer: [copies[node] for node in inner]
+        for outer, inner in crossing.items()
+        if all(node in copies for node in inner)
+    }
+
+
+def _body(model: Model, call: Node) -> Graph | None:
+    if (function := model.functions.get(call.op_identifier())) is not None:
+        return function.graph
+    held = subgraphs(call)
+    is_call = is_ge(call, "PartitionedCall", "StatefulPartitionedCall") and len(held) == 1
+    return held[0] if is_call else None
+
+
+def _instantiate(
+    model: Model,
+    call: Node,
+    nested: Callable[[Node], bool] | None,
+    used: list[Function],
+    depth: int,
+) -> tuple[Graph, dict[Node, Node]]:
+    """A private copy of a call's body with its attributes filled in, and each node's copy."""
+    check_nesting(depth)
+    if (template := _body(model, call)) is None:
+        raise GraphError(f"{mention(call)} calls no function of the model, and no subgraph")
+    arguments = None
+    if (function := model.functions.get(call.op_identifier())) is not None:
+        used.append(function)
+        defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
+        arguments = defaults | dict(call.attributes)
+    body = Copier(arguments=arguments).graph(template)
+    copies = dict(zip(template, body, strict=True))
+    # Inner calls first, as unfolding one that holds a subgraph replaces the nodes in that.
+    for node in reversed(find_nodes(body)):
+        if nested is not None and _body(model, node) is not None and nested(node):
+            inline(node, _instantiate(model, node, nested, used, depth + 1)[0], NO_CROSSINGS)
+    return body, {original: twin for original, twin in copies.items() if twin.graph is body}
+
+
+def _opsets_of(model: Model, graph: Graph) -> dict[str, int]:
+    """The imports that govern a graph: its function's, or else the model's."""
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        if any(inner is graph for inner in all_graphs(root)):
+            return root.opset_imports
+    raise GraphError("these nodes are not in the model")
+
+
+def _merged_opsets(present: Mapping[str, int], others: list[dict[str, int]]) -> dict[str, int]:
+    merged = dict(present)
+    for domain, version in (pair for imports in others for pair in imports.items()):
+        if merged.setdefault(domain, version) != version:
+            raise GraphError(
+                f"the new nodes need version {version} of opset {domain or 'ai.onnx'}, "
+                f"and their place has {merged[domain]}"
+            )
+    return merged
+
+
+def _drop_uncalled(model: Model, functions: list[Function]) -> None:
+    for function in functions:
+        identifier = function.identifier()
+        if not any(node.op_identifier() == identifier for node in find_nodes(model)):
+            model.functions.pop(identifier, None)
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        is_defined = root is model.graph and any(key[0] == _DOMAIN for key in model.functions)
+        if not is_defined and not any(node.domain == _DOMAIN for node in find_nodes(root)):
+            root.opset_imports.pop(_DOMAIN, None)

@@ -1,0 +1,206 @@
+"""Inserts, isolates, replaces and removes nodes."""
+
+from collections.abc import Iterable, Sequence
+
+from onnx_ir import Node, Value
+
+from buildcache.errors import GraphError
+from buildcache.ir._control import control_predecessors, control_successors, unlink_all
+from buildcache.ir._edges import connected_input
+from buildcache.ir._order import operands, predecessors, successors
+from buildcache.ir._transaction import Edit, editing
+from buildcache.ir._walk import find_nodes, graph_of, is_ge, mention, subgraphs
+
+# GE's placement attributes, which an inserted node takes from its neighbour.
+_INHERITED = (
+    "_user_stream_label",
+    "_op_aicore_num",
+    "_op_vectorcore_num",
+    "_super_kernel_scope",
+    "_super_kernel_options",
+)
+
+
+def insert_after(
+    value: Value,
+    node: Node,
+    consumers: Iterable[Node] | None = None,
+    *,
+    input_port: int = 0,
+    output_port: int = 0,
+) -> None:
+    """Put a node between a value and its consumers: those listed, or all and the graph's outputs.
+
+    What waited for the value's producer by a control edge now waits for the new node.
+    """
+    graph, producer = value.graph, value.producer()
+    if graph is None:
+        raise GraphError(f"{value.name!r} is in no graph")
+    output = _free_ports(node, value, input_port, output_port)
+    with editing(graph) as edit:
+        edit.may_disorder = not _is_plain(node, value)
+        edit.add(node, after=producer)
+        edit.set_input(node, input_port, value)
+        edit.check_inputs(node)
+        if consumers is None:
+            edit.redirect(value, output, but=[node])
+        for consumer in dict.fromkeys(consumers or ()):
+            ports = [port for port, given in enumerate(consumer.inputs) if given is value]
+            if not ports or consumer is node:
+                raise GraphError(f"{mention(consumer)} is not a consumer of {value.name!r}")
+            for port in ports:
+                edit.set_input(consumer, port, output)
+        # A Switch's control edges hold on every branch, and the new node is on only one.
+        if producer is not None and not is_ge(producer, "Switch", "RefSwitch", "SwitchN"):
+            for after in control_successors(producer):
+                if after is not node:
+                    edit.unlink(producer, after)
+                    edit.link(node, after)
+    _inherit(node, producer)
+
+
+def insert_before(
+    consumer: Node, port: int, node: Node, *, input_port: int = 0, output_port: int = 0
+) -> None:
+    """Put a node on one input of a consumer, whose incoming control edges it takes over."""
+    graph, value = graph_of(consumer), connected_input(consumer, port)
+    output = _free_ports(node, value, input_port, output_port)
+    with editing(graph) as edit:
+        edit.may_disorder = not _is_plain(node, value)
+        edit.add(node, before=consumer)
+        edit.set_input(node, input_port, value)
+        edit.check_inputs(node)
+        edit.set_input(consumer, port, output)
+        for before in control_predecessors(consumer):
+            # These clear the consumer's own memory, and must stay next to it.
+            if before is not node and not is_ge(before, "AtomicAddrClean", "MemSet"):
+                edit.unlink(before, consumer)
+                edit.link(before, node)
+    _inherit(node, consumer)
+
+
+def isolate(node: Node, inputs: Sequence[int | None] = ()) -> None:
+    """Take every edge off a node, which stays in the graph.
+
+    The consumers of output `o` get input `inputs[o]` in its place, or nothing where that is None or
+    missing. Control edges keep any order that this does not.
+    """
+    graph = graph_of(node)
+    if len(inputs) > len(node.outputs):
+        raise GraphError(f"{mention(node)} has {len(node.outputs)} outputs, not {len(inputs)}")
+    sources = [None if port is None or port < 0 else connected_input(node, port) for port in inputs]
+    sources += [None] * (len(node.outputs) - len(sources))
+    befores, afters = predecessors(node), successors(node)
+    with editing(graph) as edit:
+        edit.may_disorder = False
+        for output, source in zip(node.outputs, sources, strict=True):
+            edit.redirect(output, source)
+        edit.order(befores, afters, node)
+    for port in range(len(node.inputs)):
+        node.replace_input_with(port, None)
+    unlink_all(node)
+
+
+def replace_ports(
+    old: Node | Sequence[Node],
+    new: Node | Sequence[Node],
+    *,
+    inputs: Sequence[int | None] | None = None,
+    outputs: Sequence[int | None] | None = None,
+) -> None:
+    """Move the data edges of old nodes to new ones, and copy their control edges.
+
+    `inputs[n]` is the old input that new input `n` takes over, or None, and so for `outputs`; by
+    default each takes the port of its own number. Ports are numbered on from node to node. New
+    nodes join the graph if they are in none, and old ones stay until they are removed.
+    """
+    olds, news = ([n] if isinstance(n, Node) else list(n) for n in (old, new))
+    graph = graph_of(*olds)
+    if not news or set(olds) & set(news):
+        raise GraphError("nodes must be replaced by at least one node, and by others")
+    old_inputs, new_inputs = (
+        [(node, port) for node in nodes for port in range(len(node.inputs))]
+        for nodes in (olds, news)
+    )
+    old_outputs, new_outputs = (
+        [v for node in nodes for v in node.outputs] for nodes in (olds, news)
+    )
+    input_pairs = _port_pairs(inputs, len(new_inputs), len(old_inputs), "input")
+    output_pairs = _port_pairs(outputs, len(new_outputs), len(old_outputs), "output")
+    given = [node.inputs[port] for node, port in old_inputs]
+    with editing(graph) as edit:
+        for node in reversed(news):
+            edit.add(node, after=olds[-1])
+        for new_port, old_port in input_pairs:
+            edit.set_input(*new_inputs[new_port], given[old_port])
+            edit.set_input(*old_inputs[old_port], None)
+        for new_port, old_port in output_pairs:
+            edit.redirect(old_outputs[old_port], new_outputs[new_port], but=[*olds, *news])
+        for node in news:
+            edit.check_inputs(node)
+        _copy_control_edges(edit, olds, news)
+
+
+def remove(*nodes: Node) -> None:
+    """Remove nodes with their subgraphs and edges. Nothing else may still use their outputs."""
+    graph = graph_of(*nodes)
+    inner = (n for node in nodes for held in subgraphs(node) for n in find_nodes(held))
+    leaving = {*nodes, *inner}
+    for node in nodes:
+        for value in node.outputs:
+            if value.is_graph_output():
+                raise GraphError(f"{mention(node)} computes an output of the graph")
+            if user := next((n for n in value.consumers() if n not in leaving), None):
+                raise GraphError(f"{mention(node)} is still used by {mention(user)}")
+    for node in leaving:
+        for port in range(len(node.inputs)):
+            node.replace_input_with(port, None)
+    for node in nodes:
+        unlink_all(node)
+    graph.remove(nodes)
+
+
+def _free_ports(node: Node, value: Value, input_port: int, output_port: int) -> Value:
+    if not 0 <= output_port < len(node.outputs):
+        raise GraphError(f"{mention(node)} has no output {output_port}")
+    is_taken = 0 <= input_port < len(node.inputs) and node.inputs[input_port] not in (None, value)
+    if input_port < 0 or is_taken:
+        raise GraphError(f"input {input_port} of {mention(node)} is not free")
+    return node.outputs[output_port]
+
+
+def _is_plain(node: Node, value: Value) -> bool:
+    """A new node that waits for nothing else keeps a sorted graph sorted, with no need to check."""
+    others = (given for given in operands(node) if given is not None and given is not value)
+    is_unused = not any(output.uses() for output in node.outputs)
+    return node.graph is None and is_unused and all(v.producer() is None for v in others)
+
+
+def _inherit(node: Node, neighbour: Node | None) -> None:
+    for name in _INHERITED:
+        if neighbour is not None and name in neighbour.attributes:
+            node.attributes.setdefault(name, neighbour.attributes[name])
+
+
+def _port_pairs(
+    ports: Sequence[int | None] | None, new_count: int, old_count: int, side: str
+) -> list[tuple[int, int]]:
+    if ports is None:
+        ports = range(min(new_count, old_count))
+    if len(ports) > new_count:
+        raise GraphError(f"the replacement has {new_count} {side}s, not {len(ports)}")
+    pairs = [(new, old) for new, old in enumerate(ports) if old is not None and old >= 0]
+    for _, old in pairs:
+        if old >= old_count:
+            raise GraphError(f"what is replaced has no {side} {old}")
+    return pairs
+
+
+def _copy_control_edges(edit: Edit, olds: list[Node], news: list[Node]) -> None:
+    inside, replacing = {*olds, *news}, set(news)
+    befores = [n for node in olds for n in control_predecessors(node) if n not in inside]
+    afters = [n for node in olds for n in control_successors(node) if n not in inside]
+    entries = [node for node in news if replacing.isdisjoint(predecessors(node))]
+    exits = [node for node in news if replacing.isdisjoint(successors(node))]
+    edit.order(befores, entries, news[0])
+    edit.order(exits, afters, news[-1])
