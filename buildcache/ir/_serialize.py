@@ -53,6 +53,8 @@ def without_weights(model: Model, keep: Container[str] = ()) -> onnx.ModelProto:
 
     def write(value: Value, proto: onnx.TensorProto) -> None:
         wanted = value.name in keep or proto.data_type == DataType.STRING
+        # An input's default has no other record of its shape, once its bytes are gone.
+        wanted |= value.is_graph_input() and value.shape != tuple(proto.dims)
         if wanted and value.const_value is not None:
             embed_weight(value, proto)
         else:
