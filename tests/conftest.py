@@ -7,9 +7,34 @@ for name in [name for name in os.environ if name.startswith("BUILDCACHE_")]:
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the long campaigns, not samples")
+
+
+@pytest.fixture
+def full(request):
+    return request.config.getoption("--full")
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    """A cache folder that does not exist yet. It is the default too, so the user's is never used."""
+    """A cache folder that does not exist yet. It is the default too, to spare the user's."""
     folder = tmp_path / "cache"
     monkeypatch.setenv("BUILDCACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The regions that the real engines were asked to compile, counted apart from any report."""
+    from buildcache.engines import engine_class
+
+    regions = []
+    for engine in map(engine_class, ("onnxruntime", "openvino", "iree")):
+
+        def counting(self, region, folder, real=engine.compile):
+            regions.append([node.op_type for node in region.model.graph.node])
+            return real(self, region, folder)
+
+        monkeypatch.setattr(engine, "compile", counting)
+    return regions

@@ -7,6 +7,8 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper
 
+import buildcache
+
 MINILM = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 QUANTISED = ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 LJSPEECH = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
@@ -93,3 +95,17 @@ def assert_same(outputs, expected, tolerance=1e-5):
             )
         else:
             np.testing.assert_equal(outputs[name], value, err_msg=name)
+
+
+def build(source, *, session=None, **options):
+    """Build in a session of its own, on the test's cache."""
+    with buildcache.Session(**(session or {})) as opened:
+        return opened.build(source, **options)
+
+
+def check(model, feeds, outcome=None, *, tolerance=1e-5, **options):
+    """Build, and hold the outputs to plain onnxruntime's."""
+    built = build(model, **options)
+    assert_same(built.run(feeds), reference(model, feeds), tolerance)
+    assert outcome in (None, built.report.outcome), built.report
+    return built

@@ -122,7 +122,8 @@ class Builder:
         def find(wanted: Descriptor) -> Compiled | None:
             if wanted.digest in self.kernels or self._mode == "always":
                 return self.kernels.get(wanted.digest)
-            return self._cache.find(wanted, specialised=specialised)
+            prebuilt = self.context.may_use_packs(wanted)
+            return self._cache.find(wanted, specialised=specialised, prebuilt=prebuilt)
 
         return {one: find(one) for one in dict.fromkeys(unit.descriptor for unit in plan.units)}
 

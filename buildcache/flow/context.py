@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from buildcache.faults import Faults
 from buildcache.kernels.memory import MemoryTier
+from buildcache.runtime.variables import Variables
+from buildcache.kernels.descriptor import Descriptor
 from buildcache.store import Store
 
 if TYPE_CHECKING:
-    from buildcache.runtime.variables import Variables
     from buildcache.sharing import Pack, Remote
 
 _session_numbers = itertools.count(1)
@@ -31,23 +32,15 @@ class Context:
         self.store, self.remote, self.packs = store, remote, packs
         self.read_only, self.strict = read_only, strict
         self.kernels = MemoryTier()
+        self.variables = Variables()
         self.session_id = os.getpid() << 32 | next(_session_numbers)
         self.graph_ids = itertools.count(1)
         self.progress: Callable[[str], None] = lambda _stage: None
+        self.may_use_packs: Callable[[Descriptor], bool] = lambda _request: True
         self.caching = True
         """Whether the store is used at all."""
         self.keeps_models = True
         """Whether what is built is stored."""
-
-    @property
-    def variables(self) -> Variables:
-        # Made at first use: it needs numpy, whose import a hit overlaps with other work.
-        from buildcache.runtime.variables import Variables
-
-        if "_variables" not in vars(self):
-            vars(self).setdefault("_variables", Variables())
-        found: Variables = vars(self)["_variables"]
-        return found
 
     def faults(self) -> Faults:
         return Faults(self.store, strict=self.strict, bypass=not self.caching)

@@ -142,6 +142,6 @@ def _load_stored(
 
 def _variable_changes(call: Call, part: str) -> Iterator[str]:
     for name, (stored, *_) in json.loads(part).items():
-        current = call.context.variables._type(name)
+        current = call.context.variables.type_of(name)
         if current is not None and type_text(current) != stored:
             yield f"variables: {name} {stored} → {type_text(current)}"

@@ -14,7 +14,7 @@ from buildcache.model.root_pb2 import Argument, Details, RootModel
 from buildcache.runtime.memory import allocate, map_weights
 from buildcache.runtime.model import Model
 from buildcache.runtime.program import Placement, Program
-from buildcache.runtime.variables import State
+from buildcache.runtime.state import State
 
 
 def link_stored(
@@ -38,7 +38,7 @@ def link(
 ) -> Model:
     kernels = load_kernels(engine, binaries)
     states = [
-        context.variables._declare(one.name, one.type, details.initial_values[one.name])
+        context.variables.declare(one.name, one.type, details.initial_values[one.name])
         for one in root.variables
     ]
     placement = Placement(_segments(weights, states), context.session_id, graph_id)

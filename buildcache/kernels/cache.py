@@ -31,23 +31,24 @@ class KernelCache:
         self._memory, self._store, self._packs = memory, store, packs
         self._faults, self._new_folder = faults, new_folder
 
-    def find(self, request: Descriptor, *, specialised: bool) -> Compiled | None:
+    def find(self, request: Descriptor, *, specialised: bool, prebuilt: bool) -> Compiled | None:
         """The equal kernel, else the most specific one that serves the request.
 
         A `specialised` request asks for its own shapes, so only packs may answer with wider ones.
         """
-        if found := self._exact(request):
+        packs = self._packs if prebuilt else ()
+        if found := self._exact(request, packs):
             return found
         candidates = [] if specialised else self._memory.ranged(request.family)
-        rows = [row for pack in self._packs for row in pack.ranged_kernels(request.family)]
+        rows = [row for pack in packs for row in pack.ranged_kernels(request.family)]
         if not specialised and self._faults.may_read:
             with self._faults.contained():
                 rows += self._store.ranged_kernels(request.family)
         candidates += [Descriptor.decode(row.descriptor) for row in rows]
         match = best_match(request, candidates)
-        return None if match is None or match == request else self._exact(match)
+        return None if match is None or match == request else self._exact(match, packs)
 
-    def _exact(self, wanted: Descriptor) -> Compiled | None:
+    def _exact(self, wanted: Descriptor, packs: Sequence[Pack]) -> Compiled | None:
         if found := self._memory.exact(wanted):
             return found
         key = wanted.digest
@@ -55,7 +56,7 @@ class KernelCache:
             with self._faults.contained():
                 if row := self._store.kernels([key]).get(key):
                     return self._from_store(wanted, row)
-        for pack in self._packs:
+        for pack in packs:
             if row := pack.kernels([key]).get(key):
                 with self._faults.contained(recover=False):
                     return self._from_pack(wanted, row, pack)

@@ -45,6 +45,15 @@ def laid_out(array: NDArray[Any], alignment: int) -> NDArray[Any]:
     return array.copy() if array.dtype.hasobject else aligned_copy(array)
 
 
+def in_dtype(plain: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Python's numbers have no dtype of their own, so they take the wanted one if they fit it."""
+    if plain.dtype.kind not in "biuf":
+        return plain
+    with np.errstate(invalid="ignore"):
+        converted = plain.astype(dtype)
+    return converted if dtype.kind == "f" or np.array_equal(converted, plain) else plain
+
+
 def _as_array(name: str, value: Any, wanted: str, dtype: np.dtype[Any] | None) -> NDArray[Any]:
     try:
         array = np.asarray(value)
@@ -52,12 +61,8 @@ def _as_array(name: str, value: Any, wanted: str, dtype: np.dtype[Any] | None) -
         raise InputError(f"input {name!r} is not an array: {error}") from None
     if wanted == "string" and array.dtype.kind in "OUST":
         return array.astype(object)
+    if dtype is not None and not hasattr(value, "dtype"):
+        array = in_dtype(array, dtype)
     if array.dtype.name == wanted:
-        return array.astype(dtype or array.dtype, copy=False)  # in this machine's byte order
-    # Plain numbers have no dtype of their own, so they take the model's if they fit it.
-    if dtype and not hasattr(value, "dtype") and array.dtype.kind in "biuf":
-        with np.errstate(invalid="ignore"):
-            converted = array.astype(dtype)
-        if dtype.kind == "f" or np.array_equal(converted, array):
-            return converted
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
     raise InputError(f"input {name!r} must be {wanted}, not {array.dtype.name}")

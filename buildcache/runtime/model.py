@@ -13,7 +13,7 @@ from buildcache.model.root_pb2 import Details, Port, RootModel, Type
 from buildcache.report import Report
 from buildcache.runtime.inputs import converter
 from buildcache.runtime.program import Placement, Program
-from buildcache.runtime.variables import State
+from buildcache.runtime.state import State
 
 Shapes: TypeAlias = tuple[tuple[int, ...] | None, ...]
 """The shape of each input of a root model; None for one that is left out or is no tensor."""

@@ -1,40 +1,18 @@
 """Named state that lives in a session and is shared by its graphs."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Iterator, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
-from buildcache.errors import UsageError
-from buildcache.model.root import static_shape, tensor_type
-from buildcache.model.root_pb2 import Type
-from buildcache.runtime.memory import aligned_copy
+# A session imports numpy only after it has started to hash its first model.
+if TYPE_CHECKING:
+    from buildcache.model.root_pb2 import Type
+    from buildcache.runtime.state import State
 
 
-class State:
-    """The memory of one variable, which keeps its address for as long as it keeps its type."""
-
-    def __init__(self, name: str, value: NDArray[Any], layout: str) -> None:
-        self.name = name
-        self.value = aligned_copy(value)
-        self.type = tensor_type(self.value.dtype.name, value.shape, layout)
-        self.lock = threading.Lock()
-        self.replaced = False
-
-
-def numeric_array(name: str, value: ArrayLike) -> NDArray[Any]:
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise UsageError(f"the value of variable {name!r} is not an array: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise UsageError(f"variable {name!r} must hold numbers or booleans, not {array.dtype}")
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-class Variables(MutableMapping[str, NDArray[Any]]):
+class Variables(MutableMapping[str, Any]):
     """A session's variables by name. Reading gives a copy.
 
     Writing a value of another shape or dtype replaces the variable, and models that were built
@@ -45,22 +23,16 @@ class Variables(MutableMapping[str, NDArray[Any]]):
         self._states: dict[str, State] = {}
         self._lock = threading.Lock()
 
-    def __getitem__(self, name: str) -> NDArray[Any]:
+    def __getitem__(self, name: str) -> Any:
         state = self._states[name]
         with state.lock:
             return state.value.copy()
 
-    def __setitem__(self, name: str, value: ArrayLike) -> None:
+    def __setitem__(self, name: str, value: Any) -> None:
+        from buildcache.runtime.state import written
+
         with self._lock:
-            old = self._states.get(name)
-            if old is not None and isinstance(value, int | float | list | tuple):
-                value = _in_dtype(name, value, old.value.dtype)
-            array = numeric_array(name, value)
-            if old is None or (old.value.dtype, old.value.shape) != (array.dtype, array.shape):
-                self._replace(State(name, array, old.type.format if old else "ND"))
-                return
-        with old.lock:
-            old.value[...] = array
+            self._put(written(name, self._states.get(name), value))
 
     def __delitem__(self, name: str) -> None:
         with self._lock:
@@ -72,26 +44,20 @@ class Variables(MutableMapping[str, NDArray[Any]]):
     def __len__(self) -> int:
         return len(self._states)
 
-    def _type(self, name: str) -> Type | None:
+    def type_of(self, name: str) -> Type | None:
         state = self._states.get(name)
-        return state and state.type
+        return None if state is None else state.type
 
-    def _declare(self, name: str, wanted: Type, initial: bytes) -> State:
+    def declare(self, name: str, wanted: Type, initial: bytes) -> State:
         """Share the variable if it has this type; otherwise start it from its initial value."""
+        from buildcache.runtime.state import initial_state
+
         with self._lock:
-            if name not in self._states or self._states[name].type != wanted:
-                value = np.frombuffer(initial, wanted.dtype).reshape(static_shape(wanted))
-                self._replace(State(name, value, wanted.format))
+            if self.type_of(name) != wanted:
+                self._put(initial_state(name, wanted, initial))
             return self._states[name]
 
-    def _replace(self, state: State) -> None:
-        if state.name in self._states:
-            self._states[state.name].replaced = True
+    def _put(self, state: State) -> None:
+        old = self._states.get(state.name, state)
+        old.replaced = old is not state
         self._states[state.name] = state
-
-
-def _in_dtype(name: str, plain: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Plain numbers have no dtype of their own, so they take the variable's if they fit it."""
-    array = numeric_array(name, plain)
-    converted = array.astype(dtype)
-    return converted if dtype.kind == "f" or np.array_equal(converted, array) else array
