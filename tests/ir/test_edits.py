@@ -1,9 +1,14 @@
+import random
+
 import numpy as np
 import pytest
 
 from buildcache import ir
 from buildcache.errors import GraphError
+from buildcache.ir._order import sorted_nodes
+from buildcache.ir._walk import all_graphs
 from tests.ir.helpers import BRANCHES, X, control_edges, load, names, node, run, snapshot, value
+from tests.random_graphs import random_model
 
 DIAMOND = "a = Relu(x) b = Neg(a) c = Sin(a) y = Add(b, c) side = Cos(x)"
 RELU = np.maximum(X, 0)
@@ -191,3 +196,42 @@ def test_a_refused_edit_changes_nothing(edit):
     with pytest.raises(GraphError):
         edit(model)
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_edit_leaves_a_sorted_graph_or_the_same_one(seed):
+    rng = random.Random(seed)
+    model = ir.load(random_model(seed)[0])
+    interface = names((*model.graph.inputs, *model.graph.outputs))
+
+    def some():
+        return rng.choice(ir.find_nodes(model.graph))
+
+    def result():
+        return rng.choice(some().outputs)
+
+    edits = [
+        lambda: ir.connect(result(), some(), 0),
+        lambda: ir.replace_uses(result(), result()),
+        lambda: ir.add_control_edge(some(), some()),
+        lambda: ir.insert_after(result(), new("Neg")),
+        lambda: ir.insert_after(result(), some(), input_port=2),
+        lambda: ir.insert_before(some(), 0, new("Neg")),
+        lambda: ir.isolate(some(), [0]),
+        lambda: ir.replace_ports(some(), new("Add", None, None)),
+        lambda: ir.replace_ports(some(), some()),
+        lambda: ir.extract(model, [some(), some()], f"f{rng.random()}"),
+        lambda: ir.unfold(model, some()),
+        lambda: ir.expand(model, some(), load("y = Neg(x)", "(float x) => (float y)").graph),
+    ]
+    for _ in range(25):
+        before = snapshot(model)
+        try:
+            rng.choice(edits)()
+        except GraphError:
+            assert snapshot(model) == before
+        for graph in all_graphs(model):
+            assert sorted_nodes(graph) == list(graph)
+    written = ir.load(ir.to_proto(model))
+    assert names((*written.graph.inputs, *written.graph.outputs)) == interface
+    assert ir.fingerprint(written) == ir.fingerprint(model)
