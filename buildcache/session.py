@@ -20,6 +20,7 @@ from buildcache.report import Report
 from buildcache.store import DEFAULT_MAX_SIZE, Store, check_key
 
 if TYPE_CHECKING:
+    from buildcache.artifacts.commands import CommandResult
     from buildcache.runtime.model import Model
     from buildcache.sharing import Pack, Remote
 
@@ -142,6 +143,53 @@ class Session:
         context = self._call(key).context
         engine = self._engine_class(request.engine_options)
         return explain(context, self._source(source), request, engine, key)
+
+    def save_file(self, path: StrPath, *, key: str) -> Report:
+        """Store and pin a file or a folder, byte for byte, whatever made it."""
+        from buildcache.artifacts.files import save_file
+
+        return save_file(self._call(key), key, path)
+
+    def load_file(self, key: str, to: StrPath, *, force: bool = False) -> Report:
+        """Restore what was saved under a key, by rename. Replacing a path needs `force`."""
+        from buildcache.artifacts.files import load_file
+
+        return load_file(self._call(key), key, to, force=force)
+
+    def save_bytes(self, data: bytes | bytearray | memoryview, *, key: str) -> Report:
+        """Store and pin bytes, as `save_file` would a file that holds them."""
+        from buildcache.artifacts.files import save_bytes
+
+        return save_bytes(self._call(key), key, data)
+
+    def load_bytes(self, key: str) -> bytes:
+        """The bytes, or the content of the file, saved under a key. Raises `CacheMiss`."""
+        from buildcache.artifacts.files import load_bytes
+
+        return load_bytes(self._call(key), key)
+
+    def exec(
+        self,
+        command: Sequence[StrPath],
+        *,
+        inputs: Sequence[StrPath] = (),
+        outputs: Sequence[StrPath] = (),
+        env: Sequence[str] = (),
+    ) -> CommandResult:
+        """Run a command, or restore its outputs and print again what it printed.
+
+        Args:
+            command: The program and its arguments. No shell is involved.
+            inputs: Files and folders that it reads, besides the files that its arguments name.
+            outputs: Files and folders that it writes.
+            env: The names of the environment variables that affect it.
+
+        Returns:
+            Its `returncode`, `stdout` and `stderr`, and a `report`. A failure is never stored.
+        """
+        from buildcache.artifacts.commands import execute
+
+        return execute(self._call(None), command, inputs, outputs, env)
 
     def _build(self, call: Call, source: ModelSource, request: Request) -> Model:
         return hit.build(

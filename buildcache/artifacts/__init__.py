@@ -1,0 +1,1 @@
+"""Caches what any other compiler makes: files, folders, bytes and whole command lines."""
