@@ -44,6 +44,7 @@ _STAMP_FILES = """
         SELECT substr(below.child, 6) FROM links JOIN links AS below ON below.parent = links.child
         WHERE links.parent = ?2 AND links.child GLOB 'kernel:*')"""
 _POINT_KEY = "INSERT OR REPLACE INTO graph_keys (digest, source, sealed) VALUES (?, ?, ?)"
+_FORGET_KEY = "DELETE FROM graph_keys WHERE digest = ?"
 _COUNT = """
     INSERT INTO counters (name, value) VALUES (?, ?)
     ON CONFLICT (name) DO UPDATE SET value = value + excluded.value"""
@@ -154,6 +155,14 @@ class Index(BlobSource):
         else:
             with suppress(CacheFault), self.database.transaction(wait=_BRIEF_WAIT) as connection:
                 _record_hit(connection, binding, None, seconds_saved)
+
+    def forget_key(self, key: str) -> None:
+        """Make a graph key point nowhere. Its entries stay, with their pins."""
+        rows.check_key(key)
+        digest = rows.text_digest(key)
+        if self.database.query(_KEY, (digest,)):
+            with self.database.transaction(flush=True) as connection:
+                connection.execute(_FORGET_KEY, (digest,))
 
     def count(self, name: str) -> None:
         """Add one to a counter, if that can be done now. It creates a store that is missing."""
