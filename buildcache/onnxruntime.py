@@ -242,7 +242,10 @@ def _recorded(settings: Any) -> dict[str, Any]:
         for name in (*ATTRIBUTES, *ENUMS, *_UNKNOWN_ATTRIBUTES)
         if getattr(settings, name) != getattr(defaults, name)
     }
-    uncacheable = [*settings._unrecorded, *(name for name in _UNKNOWN_ATTRIBUTES if name in changed)]
+    uncacheable = [
+        *settings._unrecorded,
+        *(name for name in _UNKNOWN_ATTRIBUTES if name in changed),
+    ]
     on_devices = [name for name, v in settings._initializers.items() if v.device_name() != "cpu"]
     if uncacheable or on_devices:
         raise UsageError(f"a session that uses {[*uncacheable, *on_devices][0]} cannot be cached")

@@ -34,7 +34,7 @@ class Session:
         cache_dir: By default `BUILDCACHE_DIR`, else the user's cache folder.
         engine: By default onnxruntime builds, and `load` takes any engine that is installed.
         max_size: Bytes, or text such as "20 GiB", the default unless `BUILDCACHE_MAX_SIZE` is set.
-        remote: An s3:// or file:// URL to read through and write to; by default `BUILDCACHE_REMOTE`.
+        remote: An s3:// or file:// URL to share entries through; by default `BUILDCACHE_REMOTE`.
         packs: Prebuilt kernel packs, searched in order before anything is compiled.
         read_only: Serve hits, and write nothing to the cache.
         strict: Raise `CacheFault` where the cache fails, instead of warning and compiling.

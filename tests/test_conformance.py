@@ -12,7 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 import buildcache
 
 SAMPLE = 150
-UNSEEDED = ("Bernoulli", "RandomUniformLike", "RandomNormalLike", "Multinomial")
+UNSEEDED = (b"Bernoulli", b"RandomUniformLike", b"RandomNormalLike", b"Multinomial")
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,8 @@ def plain_onnxruntime_passes(case, feeds, expected):
         assert_conforms(session.run(None, feeds), expected, case)
     except Exception:
         return False
-    return not any(name in str(case.model) for name in UNSEEDED)
+    serialized = case.model.SerializeToString()
+    return not any(name in serialized for name in UNSEEDED)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Background(Generic[T]):
-    """A call on its own thread. concurrent.futures would take longer to import than a hit's lookup."""
+    """A call on its own thread. Importing concurrent.futures takes longer than a hit's lookup."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._error: BaseException | None = None

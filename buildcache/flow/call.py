@@ -39,7 +39,7 @@ class Call:
         self.started = time.perf_counter()
         self.faults = context.faults()
         self.report = Report()
-        self.stored = False
+        self.stored = self.fetched = False
         self.damaged: str | None = None
         """The fingerprint of an entry that failed to load."""
 
@@ -57,8 +57,8 @@ class Call:
         if self.context.remote is not None and self.faults.may_write:
             self.context.progress("Asking the remote")
             with self.faults.contained(recover=False):
-                return get(self.context.remote)
-        return False
+                self.fetched = get(self.context.remote)
+        return self.fetched
 
     def finish_hit(
         self, model: Model, entry: Entry, binding: Binding, *, changed: bool = False
@@ -73,10 +73,13 @@ class Call:
             if self.pin:
                 store.pin(entry.fingerprint)
             self.stored = True
-        if self.context.remote is not None and (changed or self.pin) and self.faults.may_write:
-            from buildcache.flow.publishing import send
+        if (changed or self.pin or self.fetched) and self.faults.may_write:
+            from buildcache.flow import publishing
 
-            send(self.context, self.faults, entry.fingerprint)
+            if self.pin or self.fetched:
+                publishing.prepack_stored(store, self.engine, entry)
+            if changed or self.pin:
+                publishing.send(self.context, self.faults, entry.fingerprint)
         return self.finish(model)
 
     def finish(self, model: Model) -> Model:
@@ -89,7 +92,7 @@ class Call:
         return model
 
     def close(self) -> None:
-        """Warn of the faults that were worked around. One that kept a save from saving is an error."""
+        """Warn of the faults that were worked around, or raise the one that stopped a save."""
         if self.pin and not self.stored:
             cause = self.faults.causes[-1] if self.faults.causes else "the cache is read-only"
             raise CacheFault(f"the model was not saved: {cause}")

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from buildcache.faults import Faults
+from buildcache.kernels.descriptor import Descriptor
 from buildcache.kernels.memory import MemoryTier
 from buildcache.runtime.variables import Variables
-from buildcache.kernels.descriptor import Descriptor
 from buildcache.store import Store
 
 if TYPE_CHECKING:

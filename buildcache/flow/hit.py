@@ -77,7 +77,7 @@ def load(call: Call, key: str, engine_name: str | None) -> Model:
 def _search(
     store: Store, source: Source, request: str
 ) -> tuple[list[Candidate], Contents | CacheFault | None]:
-    """Read the last used entry before the engine can say that it suits, as it nearly always does."""
+    """Read the last used entry before the engine can say that it suits: it nearly always does."""
     found = lookup.candidates(store, source, request)
     try:
         return found, lookup.read_contents(store, found[0].entry) if found else None

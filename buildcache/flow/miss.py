@@ -8,7 +8,7 @@ from buildcache.compiler.gears import declared_shapes
 from buildcache.errors import CacheFault, CacheMiss, EngineError
 from buildcache.flow import publishing
 from buildcache.flow.analysis import Analysis, analyse, why_missing
-from buildcache.flow.builder import Builder, Scratch
+from buildcache.flow.builder import Builder
 from buildcache.flow.call import Call
 from buildcache.flow.linking import link, link_stored
 from buildcache.flow.lookup import read_contents
@@ -35,8 +35,8 @@ def _hit_by_fingerprint(call: Call, analysis: Analysis) -> Model | None:
         return None
     with faults.contained():
         entry = store.entry(fingerprint)
-        fetched = entry is None and call.fetch(lambda remote: remote.fetch(store, fingerprint))
-        entry = store.entry(fingerprint) if fetched else entry
+        if entry is None and call.fetch(lambda remote: remote.fetch(store, fingerprint)):
+            entry = store.entry(fingerprint)
         if entry is None:
             return None
         call.damaged = fingerprint  # until it has loaded
@@ -46,9 +46,6 @@ def _hit_by_fingerprint(call: Call, analysis: Analysis) -> Model | None:
         if faults.may_write:
             with faults.contained():
                 binding = publishing.bind(store, entry, binding, details, call.key)
-                if fetched:
-                    with Scratch(context, faults) as scratch:
-                        publishing.prepack_stored(store, call.engine, entry, scratch.new_folder)
         return call.finish_hit(model, entry, binding, changed=True)
     return None
 
@@ -72,6 +69,8 @@ def _compile(call: Call, analysis: Analysis, request: Request) -> Model:
             model = _link_built(call, builder, analysis)
         builder.remember_kernels()
         stored = _store(call, builder, analysis)
+    if not stored:
+        _forget_older_source(call, analysis.binding.source)
     report.kernels_compiled, report.kernels_reused = builder.compiled, builder.reused
     if builder.reused and not builder.compiled:
         report.outcome = "relinked"
@@ -136,3 +135,12 @@ def _store(call: Call, builder: Builder, analysis: Analysis) -> bool:
         context.store.count("misses")
         publishing.send(context, faults, entry.fingerprint)
     return call.stored
+
+
+def _forget_older_source(call: Call, source: str) -> None:
+    """`load` must not give what the key held before a build that could not be stored."""
+    store = call.context.store
+    if call.key is not None and call.faults.may_write and not call.pin:
+        with call.faults.contained():
+            if any(binding.source != source for binding in store.bindings_of_key(call.key)):
+                store.forget_key(call.key)

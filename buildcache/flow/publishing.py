@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from buildcache.flow.lookup import prepacked_tag
 from buildcache.kernels.memory import Compiled
 from buildcache.model.root_pb2 import Details
 from buildcache.store import Binding, Entry, Piece, Store, StoredKernel
+from buildcache.store.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from buildcache.flow.builder import Builder
@@ -69,14 +70,16 @@ def bind(
     return binding
 
 
-def prepack_stored(
-    store: Store, engine: Engine, entry: Entry, new_folder: Callable[[], Path]
-) -> None:
+def prepack_stored(store: Store, engine: Engine, entry: Entry) -> None:
     """Prepack the kernels of an entry that came from elsewhere, or whose files were deleted."""
-    for row in store.kernels(entry.kernels).values():
-        if row.data is not None and store.derived(row.data, prepacked_tag(row)) is None:
-            binary = Binary(store.read(row.code), store.unpacked(row.data), info=row.info)
-            _keep_prepacked(store, row, _prepack(engine, binary, new_folder))
+    with suppress(CacheFault), ExitStack() as folders:
+        for row in store.kernels(entry.kernels).values():
+            if row.data is not None and store.derived(row.data, prepacked_tag(row)) is None:
+                binary = Binary(store.read(row.code), store.unpacked(row.data), info=row.info)
+                packed = _prepack(
+                    engine, binary, lambda: folders.enter_context(scratch_folder(store.folder))
+                )
+                _keep_prepacked(store, row, packed)
 
 
 def send(context: Context, faults: Faults, fingerprint: str) -> None:

@@ -36,7 +36,7 @@ def assemble(size: int, pieces: Iterable[tuple[int, Any, int]]) -> Memory:
 
 
 def map_weights(path: Path) -> Memory:
-    """Share a file's pages with other processes. Copy-on-write, as engines refuse read-only maps."""
+    """Share a file's pages between processes. Copy-on-write: engines refuse read-only maps."""
     try:
         with path.open("rb") as file:
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)

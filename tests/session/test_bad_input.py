@@ -71,7 +71,9 @@ def test_external_data_that_is_missing_short_or_elsewhere(tmp_path):
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "iree"])
 def test_an_unsupported_operator(engine, partition):
     model = parse("g (float[2] x) => (float[2] y) { h = Relu(x) y = Frobnicate(h) }")
-    refused(EngineError, "Frobnicate", build, model, session={"engine": engine}, partition=partition)
+    refused(
+        EngineError, "Frobnicate", build, model, session={"engine": engine}, partition=partition
+    )
 
 
 @pytest.mark.parametrize(

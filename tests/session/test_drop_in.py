@@ -33,7 +33,9 @@ def test_it_behaves_alike_cold_and_from_a_hit(compiles):
         model.graph.input.append(onnx.helper.make_tensor_value_info("b0", 1, [16]))
         onnx.helper.set_model_props(model, {"note": note})
         model.doc_string = model.graph.name = model.producer_name = note
-        ours, theirs = (module.InferenceSession(model.SerializeToString()) for module in (ort, real))
+        ours, theirs = (
+            module.InferenceSession(model.SerializeToString()) for module in (ort, real)
+        )
         assert isinstance(ours, real.InferenceSession)
         assert ours.report.outcome == outcome
         assert described(ours) == described(theirs)
@@ -127,7 +129,9 @@ def test_what_cannot_be_cached_runs_uncached_with_one_warning(path, tmp_path, ca
             session = ort.InferenceSession(external, options)
         assert (len(caught), caught[0].filename) == (1, __file__)
         assert session.report.outcome == "uncached"
-        np.testing.assert_array_equal(session.run(None, X), real.InferenceSession(path).run(None, X))
+        np.testing.assert_array_equal(
+            session.run(None, X), real.InferenceSession(path).run(None, X)
+        )
     assert (tmp_path / "optimised.onnx").exists()
     assert not cache.exists()
 

@@ -35,7 +35,9 @@ def test_a_copy_hits_in_a_new_process_under_any_hash_seed_and_imports_nothing_he
 
     renamed = onnx.load(path)
     renamed.doc_string = "parsed again, under a third seed"
-    assert check(renamed, feeds, "hit", engine_options=options).report.fingerprint == first.fingerprint
+    assert (
+        check(renamed, feeds, "hit", engine_options=options).report.fingerprint == first.fingerprint
+    )
 
 
 def test_every_kind_of_source_is_one_entry(tmp_path, compiles):
@@ -133,7 +135,10 @@ def test_load_takes_the_last_used_entry_that_suits_and_never_an_older_source(mon
     with buildcache.Session() as session:
         session.build(mlp(1), key="k")
         session.build(mlp(1), key="k", shapes={"x": (3, 16)})
-        assert session.load("k").report.fingerprint == session.explain(mlp(1), shapes={"x": (3, 16)}).fingerprint
+        assert (
+            session.load("k").report.fingerprint
+            == session.explain(mlp(1), shapes={"x": (3, 16)}).fingerprint
+        )
         with monkeypatch.context() as other_machine:
             other_machine.setattr(OnnxRuntime, "version", "0.1")
             session.build(mlp(2), key="k")
@@ -156,7 +161,9 @@ def test_load_needs_no_source_and_the_folder_can_move(tmp_path, cache):
     path.unlink()
     path.with_suffix(".data").unlink()
     moved = cache.rename(tmp_path / "moved ?#% é")
-    assert_same(in_new_process(None, feeds, key="k", session={"cache_dir": moved}).outputs, expected)
+    assert_same(
+        in_new_process(None, feeds, key="k", session={"cache_dir": moved}).outputs, expected
+    )
     shutil.rmtree(moved / "unpacked")
     assert_same(buildcache.Session(moved).load("k").run(feeds), expected)
 

@@ -74,7 +74,9 @@ def test_strings_sequences_and_optionals(options):
 @pytest.mark.parametrize("options", [{}, {"weights": "bound"}, SPLIT])
 def test_an_input_with_an_initializer_may_be_left_out(options):
     for seed in (0, 1):
-        model = parse("g (float[2] x, float[2] w) => (float[2] y) { y = Sub(x, w) }", w=random(2, seed=seed))
+        model = parse(
+            "g (float[2] x, float[2] w) => (float[2] y) { y = Sub(x, w) }", w=random(2, seed=seed)
+        )
         built = check(model, {"x": random(2, seed=5)}, **options)
         check(model, {"x": random(2, seed=5), "w": random(2, seed=6)}, "hit", **options)
     assert [port.name for port in built.inputs] == ["x"]
