@@ -120,7 +120,7 @@ class InferenceSession(_ort.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         self._given = (path_or_bytes, sess_options, kwargs)
-        self._metadata = None
+        self._metadata: SimpleNamespace | None = None
         try:
             self._open_cached(_engine_options(sess_options, providers, provider_options, kwargs))
             return
@@ -139,7 +139,7 @@ class InferenceSession(_ort.InferenceSession):  # type: ignore[misc]
             request, opened = session._request(engine_options=options), session._source(source)
             engine = _Engine(request.engine_options, settings, opened.main_digest)
             model = hit.build(session._call(None), opened, request, lambda: engine)
-        vars(self).update(vars(engine.session))
+        self.__dict__.update(vars(engine.session))
         self._model_path = None if isinstance(source, bytes) else os.fspath(source)
         self._model_bytes = source if isinstance(source, bytes) else None
         if int(keywords.get("enable_fallback", 1)):

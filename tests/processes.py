@@ -23,7 +23,7 @@ with warnings.catch_warnings(record=True) as caught, buildcache.Session(**job["s
     runs = [model.run(dict(np.load(path))) for path in job["feeds"]]
 print(json.dumps({
     **vars(model.report),
-    "runs": [{name: [v.dtype.str, v.shape, v.tobytes().hex()] for name, v in r.items()} for r in runs],
+    "runs": [{n: [v.dtype.str, v.shape, v.tobytes().hex()] for n, v in r.items()} for r in runs],
     "warnings": [str(w.message) for w in caught if w.category is buildcache.BuildCacheWarning],
     "modules": sorted({name.partition(".")[0] for name in sys.modules}),
 }))

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from buildcache.engines.protocol import Binary, Engine, Kernel, Launch, Range, ReadMode, Region
 from buildcache.errors import EngineError, UsageError
@@ -17,10 +17,9 @@ _BUILT_IN = {"onnxruntime": "OnnxRuntime", "openvino": "OpenVino", "iree": "Iree
 def engine_class(name: str) -> type[Engine]:
     """Find an engine by name, in any letter case, without importing its library."""
     wanted = str(name).strip().lower()
-    found: type[Engine]
     if wanted in _BUILT_IN:
-        found = getattr(importlib.import_module(f"{__name__}.{wanted}"), _BUILT_IN[wanted])
-        return found
+        module = importlib.import_module(f"{__name__}.{wanted}")
+        return cast(type[Engine], getattr(module, _BUILT_IN[wanted]))
 
     from importlib.metadata import entry_points
 
@@ -28,10 +27,9 @@ def engine_class(name: str) -> type[Engine]:
     if wanted not in added:
         raise UsageError(f"unknown engine {name!r}: choose from {', '.join([*_BUILT_IN, *added])}")
     try:
-        found = added[wanted].load()
+        return cast(type[Engine], added[wanted].load())
     except (ImportError, AttributeError) as error:
         raise EngineError(f"cannot load the engine {name!r}: {error}") from error
-    return found
 
 
 def create_engine(name: str, options: Mapping[str, Any]) -> Engine:

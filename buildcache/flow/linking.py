@@ -51,7 +51,7 @@ def load_kernels(engine: Engine, binaries: Mapping[str, Binary]) -> dict[str, Ke
 
 
 def _segments(weights: Memory, states: Sequence[State]) -> dict[tuple[int, int], Memory]:
-    variables = {
+    variables: dict[tuple[int, int], Memory] = {
         (Argument.VARIABLES, symbol): state.value.reshape(-1).view(np.uint8)
         for symbol, state in enumerate(states)
     }

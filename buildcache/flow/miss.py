@@ -103,7 +103,7 @@ def _add_sub_models(builder: Builder, analysis: Analysis, request: Request) -> N
         for name in sorted(weights):
             if model.graph.initializers[name].dtype is not ir.DataType.STRING:
                 builder.segment.place(model.graph.initializers[name])
-        unused = {value.name for value in model.graph.inputs if value.name not in weights}
+        unused = {str(value.name) for value in model.graph.inputs} - weights
         root.generalizable_graph = without_weights(model, unused).SerializeToString()
     elif not gears:
         root.sub_models.append(builder.sub_model(model, declared, gear=False))
