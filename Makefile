@@ -5,6 +5,7 @@ BIN := $(abspath $(VENV))/bin
 TREE := build/tree
 
 export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
 
 .PHONY: demo test test-full lint benchmark proto
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 for name in [name for name in os.environ if name.startswith("BUILDCACHE_")]:
     del os.environ[name]
 

@@ -1,0 +1,7 @@
+"""buildcache beside its peers. See docs/benchmarks.md."""
+
+import os
+
+for name in [name for name in os.environ if name.startswith("BUILDCACHE_")]:
+    del os.environ[name]
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")

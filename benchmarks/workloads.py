@@ -1,0 +1,71 @@
+"""The models that are measured, and fresh processes that run them."""
+
+import json
+import math
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from benchmarks import contenders
+from benchmarks.measure import python
+from tests import models
+
+MINILM_SHAPES = {"input_ids": (1, 128)}
+
+
+class Workload:
+    """A model with its inputs. Every start is held to plain onnxruntime's output."""
+
+    def __init__(self, source: str | Path, feeds: contenders.Feeds, folder: Path) -> None:
+        self.source, self.feeds = str(source), feeds
+        self._feeds_file = folder / "feeds.npz"
+        np.savez(self._feeds_file, **feeds)
+        self._expected = np.abs(contenders.onnxruntime(feeds, self.source)()).sum(dtype=np.float64)
+
+    @contextmanager
+    def started(self, function: str, *arguments: object) -> Iterator[tuple[int, float]]:
+        """Gives a live process's id, and the seconds from its spawning to its first output."""
+        command = python(contenders.__file__, function, self._feeds_file, *arguments)
+        began, pipe = time.perf_counter(), subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+            assert process.stdout and "ready\n" in process.stdout, f"{command} failed"
+            elapsed = time.perf_counter() - began
+            size = float(process.stdout.readline())
+            assert math.isclose(size, self._expected, rel_tol=1e-3), f"{command} is wrong"
+            yield process.pid, elapsed
+
+    def start(self, function: str, *arguments: object) -> float:
+        with self.started(function, *arguments) as (_, elapsed):
+            return elapsed
+
+    def start_ours(self, cache: Path, outcome: str, **options: Any) -> float:
+        return self.start("ours", self.source, cache, outcome, json.dumps(options))
+
+
+def real(name: str, folder: Path) -> Workload:
+    if name == "Piper":
+        return Workload(models.download(models.LJSPEECH), models.phonemes(), folder)
+    return Workload(models.download(models.MINILM), models.tokens(), folder)
+
+
+def build_options(engine: str) -> dict[str, Any]:
+    """The defaults, but that IREE, like its peer, is given MiniLM's shapes."""
+    return {"session": {"engine": engine}, "shapes": MINILM_SHAPES if engine == "iree" else None}
+
+
+def fine_tune(source: str, target: Path, seed: int = 0) -> Path:
+    """A copy in which every large weight differs a little."""
+    model, random = onnx.load(source), np.random.default_rng(seed)
+    for tensor in model.graph.initializer:
+        array = onnx.numpy_helper.to_array(tensor)
+        if array.dtype == np.float32 and array.size > 256:
+            tuned = array * (1 + random.standard_normal(array.shape, np.float32) / 100)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(tuned, tensor.name))
+    onnx.save(model, target)
+    return target
