@@ -31,6 +31,17 @@ def check_replaceable(target: Path, cache: Path) -> None:
         raise UsageError(f"cannot write {target}: it is neither a regular file nor a folder")
 
 
+def output_file(name: str, cache: Path) -> Path:
+    """The path of a file that is about to be written by rename, if that can work."""
+    path = Path(name).expanduser()
+    if not name or path.is_dir():
+        raise UsageError(f"cannot write {name!r}: it must name a file")
+    check_replaceable(path, cache)
+    if not path.parent.is_dir():
+        raise ModelError(f"cannot write {path}: there is no folder {path.parent}")
+    return path
+
+
 @contextmanager
 def staged(
     store: Store, entry: Entry, tree: str, members: Sequence[Member], target: Path

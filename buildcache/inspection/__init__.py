@@ -1,0 +1,1 @@
+"""What the command line shows of entries, graphs and runs, as plain data."""

@@ -1,0 +1,80 @@
+"""One run of a model, from a file of inputs or from generated ones."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from buildcache.artifacts.placing import output_file
+from buildcache.errors import EngineError, InputError
+
+if TYPE_CHECKING:
+    from buildcache.model.root_pb2 import Type
+    from buildcache.runtime.model import Model
+    from buildcache.session import Session
+
+_PREVIEWED = 4
+
+
+class Trial:
+    """Made before the build, so that a bad file costs no compile and changes nothing."""
+
+    def __init__(self, session: Session, inputs: str | None, outputs: str | None) -> None:
+        self._target = None if outputs is None else output_file(outputs, session.cache_dir)
+        self._inputs = None
+        if inputs is not None:
+            from buildcache.inspection.arrays import read_arrays
+
+            self._inputs = read_arrays(inputs)
+
+    def run(self, model: Model) -> dict[str, dict[str, Any]]:
+        """Returns a short description of each output."""
+        outputs = _run_generated(model) if self._inputs is None else model.run(self._inputs)
+        if self._target is not None:
+            from buildcache.inspection.arrays import write_arrays
+
+            write_arrays(self._target, outputs)
+        return {name: _described(value) for name, value in outputs.items()}
+
+
+def _run_generated(model: Model) -> dict[str, Any]:
+    root, required = model._root, {port.name for port in model.inputs}
+    types = root.sub_models[0].accepts if root.sub_models else [p.type for p in root.inputs]
+    inputs = {
+        port.name: _generated(port.name, kind)
+        for port, kind in zip(root.inputs, types, strict=True)
+        if port.name in required
+    }
+    try:
+        return model.run(inputs)
+    except (EngineError, InputError) as error:
+        raise type(error)(f"{error} (the inputs were generated: give --input)") from None
+
+
+def _generated(name: str, kind: Type) -> Any:
+    """Open dimensions and integers are 1, which suits most indices, lengths and masks."""
+    import numpy as np
+
+    if kind.kind not in (kind.TENSOR, kind.SEQUENCE) or not kind.dtype:
+        raise InputError(f"cannot generate the input {name!r}, which is not a tensor")
+    if kind.dtype not in (*np.sctypeDict, "string"):
+        import ml_dtypes  # noqa: F401  (it teaches numpy the narrow types' names)
+
+    sizes = (axis.low if axis.low == axis.high else max(axis.low, 1) for axis in kind.shape)
+    shape = (1,) if kind.unknown_rank else tuple(sizes)
+    array = np.full(shape, "a", object) if kind.dtype == "string" else np.ones(shape, kind.dtype)
+    if array.dtype.kind == "f":
+        array.flat = np.linspace(0.1, 1, 97)  # repeated to fill it
+    return [array] if kind.kind == kind.SEQUENCE else array
+
+
+def _described(value: Any) -> dict[str, Any]:
+    if not hasattr(value, "shape"):
+        kind = "none" if value is None else f"{'map' if isinstance(value, dict) else 'sequence'}"
+        return {"type": kind, "preview": "" if value is None else f"of {len(value)}"}
+    first = value.flat[:_PREVIEWED].tolist()
+    shown = [f"{item:.4g}" if isinstance(item, float) else repr(item) for item in first]
+    dtype = "string" if value.dtype.hasobject else value.dtype.name
+    return {
+        "type": f"{dtype}{list(value.shape)}",
+        "preview": f"[{', '.join(shown)}{', …' if value.size > _PREVIEWED else ''}]",
+    }

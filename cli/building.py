@@ -1,0 +1,198 @@
+"""The commands that go through a session: run, save, load, exec and explain."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from buildcache.cli import options, terminal
+from buildcache.cli.boundary import tidy_termination
+from buildcache.cli.options import Build, Common, Policy, named, switch, text
+from buildcache.cli.terminal import Styled
+from buildcache.cli.wording import counted, duration, short
+from buildcache.errors import UsageError
+
+_COLOURS = {"hit": "green", "relinked": "blue"}
+
+
+def run(
+    model: options.Model,
+    build: Build,
+    policy: Policy,
+    common: Common,
+    input: options.Inputs = None,
+    output: options.Outputs = None,
+    compile: options.Compile = "auto",
+    read_only: options.ReadOnly = False,
+) -> None:
+    """Build a model or load it from the cache, then run it.
+
+    Without --input, it runs on generated inputs.
+
+    \b
+    Examples:
+      buildcache run model.onnx --input in.npz --output out.npz
+      buildcache run model.onnx --engine openvino --shapes x=1x16
+      buildcache run tuned.onnx --weights bound --partition blocks
+    """
+    from buildcache.inspection.trial import Trial
+
+    with common.session(**build.of_session(), **policy._asdict(), read_only=read_only) as session:
+        trial = Trial(session, input, output)
+        built = session.build(model, **build.of_build(), compile=compile)
+        outputs = trial.run(built)
+    common.answer({**vars(built.report), "outputs": outputs}, _report)
+
+
+def save(
+    build: Build,
+    policy: Policy,
+    common: Common,
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="An ONNX file.")] = None,
+    file: Annotated[
+        str | None, text("--file", "PATH", "Store this file or folder instead, byte for byte.")
+    ] = None,
+    compile: options.Compile = "auto",
+) -> None:
+    """Store a model or any file, and pin it against eviction.
+
+    \b
+    Examples:
+      buildcache save model.onnx --key search
+      buildcache save model.onnx --shapes ids=1x64 --shapes ids=1x128
+      buildcache save --file resnet.om --key ascend/resnet
+    """
+    with common.session(**build.of_session(), **policy._asdict()) as session:
+        if model is not None and file is None:
+            report = session.build(model, **build.of_build(), compile=compile, pin=True).report
+        elif model is not None or file is None:
+            raise UsageError("give either a MODEL or --file PATH")
+        elif build.key is None:
+            raise UsageError("--file needs a --key to load it by")
+        elif build.chooses_anything or compile != "auto":
+            raise UsageError("--file stores bytes as they are, and takes no build option")
+        else:
+            report = session.save_file(file, key=build.key)
+    common.answer({**vars(report), "key": build.key}, _saved)
+
+
+def load(
+    key: Annotated[str, named("KEY", "The graph key that it was stored under.")],
+    policy: Policy,
+    common: Common,
+    input: options.Inputs = None,
+    output: options.Outputs = None,
+    engine: options.Engine = None,
+    to: Annotated[str | None, text("--to", "PATH", "Restore what save --file stored.")] = None,
+    force: Annotated[bool, switch("--force", "Let --to replace what is there.")] = False,
+    read_only: options.ReadOnly = False,
+) -> None:
+    """Load a model without its source, or restore a file.
+
+    With --input, it also runs the model.
+
+    \b
+    Examples:
+      buildcache load search --input in.npz --output out.npz
+      buildcache load ascend/resnet --to resnet.om
+    """
+    if to is not None and (input, output, engine) != (None, None, None):
+        raise UsageError("--to restores a file, and takes no --input, --output or --engine")
+    if force and to is None:
+        raise UsageError("--force needs --to")
+    if output is not None and input is None:
+        raise UsageError("--output needs --input")
+    details: dict[str, Any]
+    with common.session(engine=engine, **policy._asdict(), read_only=read_only) as session:
+        if to is not None:
+            with tidy_termination():
+                report, details = session.load_file(key, to, force=force), {"path": to}
+        else:
+            from buildcache.inspection.trial import Trial
+
+            trial = Trial(session, input, output)
+            model = session.load(key)
+            report, details = model.report, {} if input is None else {"outputs": trial.run(model)}
+    common.answer({**vars(report), **details}, _report)
+
+
+def exec_(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
+    ],
+    policy: Policy,
+    common: Common,
+    input: Annotated[
+        list[str] | None,
+        text("--input", "PATH...", "What it reads, besides the files that its arguments name."),
+    ] = None,
+    output: Annotated[
+        list[str] | None, text("--output", "PATH...", "The files and folders that it writes.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, text("--env", "NAME...", "Environment variables that affect it.")
+    ] = None,
+    read_only: options.ReadOnly = False,
+) -> None:
+    """Run any compiler, or restore what it wrote last time.
+
+    No shell is involved. The exit status is the command's, and a failure is never stored.
+
+    \b
+    Examples:
+      buildcache exec --output m.vmfb -- iree-compile m.mlir -o m.vmfb
+      buildcache exec --input *.h --output a.o --env CPATH -- cc -c a.c
+    """
+    with (
+        common.session(**policy._asdict(), read_only=read_only) as session,
+        redirect_stdout(sys.stderr if common.json else sys.stdout),
+        tidy_termination(),
+    ):
+        result = session.exec(command, inputs=input or (), outputs=output or (), env=env or ())
+    status = 128 - result.returncode if result.returncode < 0 else result.returncode
+    if common.json:
+        terminal.print_json({**vars(result.report), "returncode": status})
+    elif sys.stderr.isatty():  # A log or a pipe gets only what the command printed.
+        terminal.print_lines(_report(vars(result.report), kernels=False), err=True)
+    raise typer.Exit(status)
+
+
+def explain(model: options.Model, build: Build, common: Common) -> None:
+    """Say whether a build would hit, and if not, why.
+
+    It compiles nothing, changes nothing, and does not ask the remote.
+
+    \b
+    Examples:
+      buildcache explain tuned.onnx
+      buildcache explain model.onnx --engine openvino --key search
+    """
+    with common.session(**build.of_session(), remote="") as session:
+        report = session.explain(model, **build.of_build())
+    common.answer(vars(report), _verdict)
+
+
+def _report(report: Mapping[str, Any], kernels: bool = True) -> Iterator[str]:
+    line = f"{report['outcome']} {short(report['fingerprint'])} in {duration(report['seconds'])}"
+    compiled, reused = report["kernels_compiled"], report["kernels_reused"]
+    if kernels and (compiled or reused):
+        line += f": {counted(compiled, 'kernel')} compiled, {reused:,} reused"
+    yield Styled(line, _COLOURS.get(report["outcome"], "yellow"))
+    yield from (f"  {reason}" for reason in report["reasons"])
+    for name, output in report.get("outputs", {}).items():
+        yield f"{name}: {output['type']} {output['preview']}".rstrip()
+    if "path" in report:
+        yield f"restored {report['path']}"
+
+
+def _saved(report: Mapping[str, Any]) -> Iterator[str]:
+    yield from _report(report)
+    yield "saved and pinned" + ("" if report["key"] is None else f" as {report['key']}")
+
+
+def _verdict(report: Mapping[str, Any]) -> Iterator[str]:
+    outcome = report["outcome"]
+    yield Styled(f"{outcome} {short(report['fingerprint'])}", _COLOURS.get(outcome, "yellow"))
+    yield from (f"  {reason}" for reason in report["reasons"])

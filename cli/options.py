@@ -1,0 +1,162 @@
+"""The flags that commands share."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+from typer import Argument, Option
+
+from buildcache.cli import parsing, terminal
+from buildcache.errors import BuildCacheError
+
+if TYPE_CHECKING:
+    from buildcache.session import Session
+    from buildcache.store import Store
+
+
+def complete_key(ctx: typer.Context, incomplete: str) -> list[str]:
+    with suppress(BuildCacheError), Common(ctx.params.get("cache_dir")).store() as store:
+        keys = {key for listed in store.listing() for key in listed.keys}
+        return sorted(key for key in keys if key.startswith(incomplete))
+    return []
+
+
+def text(name: str, metavar: str, help: str, *choices: str) -> Any:
+    """A flag with a value. Its choices are only for completion."""
+    completion = (lambda: list(choices)) if choices else None
+    return Option(name, metavar=metavar, help=help, show_default=False, autocompletion=completion)
+
+
+def switch(name: str, help: str) -> Any:
+    return Option(name, help=help)
+
+
+def named(metavar: str, help: str) -> Any:
+    """An argument that names what is in the cache."""
+    return Argument(metavar=metavar, help=help, show_default=False, autocompletion=complete_key)
+
+
+Version = Annotated[bool, switch("--version", "Print the version and exit.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="An ONNX file.")]
+Names = Annotated[list[str], named("NAME...", "Graph keys, or the starts of fingerprints.")]
+NamesOrAll = Annotated[
+    list[str] | None, named("[NAME...]", "Graph keys, or the starts of fingerprints; else all.")
+]
+Engine = Annotated[
+    str | None,
+    text("--engine", "NAME", "onnxruntime, openvino or iree.", "onnxruntime", "openvino", "iree"),
+]
+Compile = Annotated[
+    str,
+    text("--compile", "WHEN", "auto (the default), never or always.", "auto", "never", "always"),
+]
+Inputs = Annotated[str | None, text("--input", "F.npz", "Read the inputs, by name.")]
+Outputs = Annotated[str | None, text("--output", "F.npz", "Write the outputs, by name.")]
+ReadOnly = Annotated[bool, switch("--read-only", "Serve hits, and write nothing to the cache.")]
+MaxSize = Annotated[
+    str | None, text("--max-size", "SIZE", "The cache's cap; else BUILDCACHE_MAX_SIZE, or 20GiB.")
+]
+Remote = Annotated[
+    str | None, text("--remote", "URL", "An s3:// or file:// URL; else BUILDCACHE_REMOTE.")
+]
+
+
+class Common(NamedTuple):
+    cache_dir: Annotated[
+        str | None, text("--cache-dir", "FOLDER", "The cache; else BUILDCACHE_DIR, or the user's.")
+    ] = None
+    json: Annotated[bool, switch("--json", "Print one JSON document.")] = False
+
+    @contextmanager
+    def session(self, **settings: Any) -> Iterator["Session"]:
+        from buildcache.session import Session
+
+        with Session(self.cache_dir, **settings) as session, terminal.Progress() as progress:
+            session._context.progress = progress.show
+            yield session
+
+    @contextmanager
+    def store(self, stage: str = "", max_size: str | None = None) -> Iterator["Store"]:
+        from buildcache import settings
+        from buildcache.store import DEFAULT_MAX_SIZE, Store
+
+        folder = settings.cache_folder(self.cache_dir)
+        cap = settings.size_cap(max_size, DEFAULT_MAX_SIZE)
+        with Store(folder, max_size=cap) as store, terminal.Progress() as progress:
+            progress.show(stage)
+            yield store
+
+    def answer(
+        self, document: Mapping[str, Any], view: Callable[[Mapping[str, Any]], Iterator[str]]
+    ) -> None:
+        """Print a document: as it is for programs, or through its view for people."""
+        if self.json:
+            terminal.print_json(document)
+        else:
+            terminal.print_lines(view(document))
+
+
+class Policy(NamedTuple):
+    max_size: MaxSize = None
+    remote: Remote = None
+    strict: Annotated[bool, switch("--strict", "Fail, not warn, where the cache does.")] = False
+
+
+class Build(NamedTuple):
+    key: Annotated[str | None, text("--key", "KEY", "A name to load it by.")] = None
+    engine: Engine = None
+    shapes: Annotated[
+        list[str] | None,
+        text("--shapes", "SHAPES", "Fix inputs, as ids=1x128,mask=1x128. Repeat it for gears."),
+    ] = None
+    weights: Annotated[
+        str | None,
+        text("--weights", "MODE", "baked, or bound so that others only relink.", "baked", "bound"),
+    ] = None
+    partition: Annotated[
+        str,
+        text(
+            "--partition",
+            "UNIT",
+            "What a kernel covers: whole (the default), blocks or nodes.",
+            *("whole", "blocks", "nodes"),
+        ),
+    ] = "whole"
+    generalize: Annotated[
+        bool, switch("--generalize", "Compile for ranges of shapes, as runs need them.")
+    ] = False
+    engine_option: Annotated[
+        list[str] | None,
+        text("--engine-option", "NAME=VALUE", "An engine's own option; JSON or text. Repeatable."),
+    ] = None
+    pack: Annotated[
+        list[str] | None, text("--pack", "FILE", "Prebuilt kernels to search. Repeatable.")
+    ] = None
+    trust_file_times: Annotated[
+        bool, switch("--trust-file-times", "Skip hashing a file whose times are unchanged.")
+    ] = False
+
+    @property
+    def chooses_anything(self) -> bool:
+        """Whether any flag but the key was given."""
+        return any(
+            given and given != usual for given, usual in zip(self, Build(self.key), strict=True)
+        )
+
+    def of_session(self) -> dict[str, Any]:
+        return {
+            "engine": self.engine,
+            "packs": self.pack or (),
+            "trust_file_times": self.trust_file_times,
+        }
+
+    def of_build(self) -> dict[str, Any]:
+        return {
+            "key": self.key,
+            "shapes": [parsing.shapes(gear) for gear in self.shapes or ()],
+            "weights": self.weights,
+            "partition": self.partition,
+            "generalize": self.generalize,
+            "engine_options": dict(map(parsing.engine_option, self.engine_option or ())),
+        }

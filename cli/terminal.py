@@ -1,0 +1,111 @@
+"""Writes to the terminal. No markup is read, so a user's text stays text."""
+
+import json
+import re
+import sys
+import threading
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import typer
+
+if TYPE_CHECKING:
+    import rich.progress
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Styled(str):
+    """A line that is bold or coloured on a terminal."""
+
+    colour: str | None
+
+    def __new__(cls, text: str, colour: str | None = None) -> Self:
+        line = super().__new__(cls, text)
+        line.colour = colour
+        return line
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot break a line or drive the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def print_lines(lines: Iterable[str], *, err: bool = False) -> None:
+    typer.echo("".join(f"{_rendered(line)}\n" for line in lines), nl=False, err=err)
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    # A file name that is not UTF-8 comes out as JSON's own \u escapes.
+    typer.echo(json.dumps(document, indent=2, ensure_ascii=False).encode(errors="backslashreplace"))
+
+
+def complain(kind: str, message: str) -> None:
+    line = " ".join(part.strip() for part in message.splitlines())
+    print_lines([f"buildcache: {kind}: {line}"], err=True)
+
+
+def table(
+    rows: Iterable[Sequence[object]],
+    heading: Sequence[str] = (),
+    *,
+    right: Container[int] = (),
+    indent: int = 0,
+) -> Iterator[str]:
+    """Aligned columns. Nothing is cut or wrapped, so that keys can be copied and searched for."""
+    from rich.cells import cell_len
+
+    cells = [[printable(str(cell)) for cell in row] for row in (heading, *rows) if row]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        padded = (gap + row[n] if n in right else row[n] + gap for n, gap in enumerate(gaps))
+        line = " " * indent + "  ".join(padded).rstrip()
+        yield Styled(line) if heading and not number else line
+
+
+def _rendered(line: str) -> str:
+    if isinstance(line, Styled):
+        return typer.style(printable(line), fg=line.colour, bold=True)
+    return printable(line)
+
+
+class Progress:
+    """One line that names the stage of long work, if standard error is a terminal."""
+
+    def __init__(self) -> None:
+        self._display: rich.progress.Progress | None = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.show("")
+
+    def show(self, stage: str) -> None:
+        """No stage gives the terminal back."""
+        with self._lock:
+            if stage and sys.stderr.isatty():
+                self._display = self._display or _started_display()
+                self._display.update(self._display.task_ids[0], description=stage, refresh=True)
+            elif self._display is not None:
+                self._display.stop()
+                self._display = None
+
+
+def _started_display() -> "rich.progress.Progress":
+    from rich import console, progress
+
+    display = progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeElapsedColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    display.add_task("", total=None)
+    display.start()
+    return display
