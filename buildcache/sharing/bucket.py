@@ -2,13 +2,15 @@
 
 import os
 import re
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import wraps
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
 from buildcache.errors import BuildCacheError, CacheFault, UsageError
@@ -24,40 +26,78 @@ _OPTIONS = re.compile(r"\?(\w+=[^/?]*)$")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
+_Request = TypeVar("_Request", bound=Callable[..., Any])
+_obstore_is_inherited = False
+
+
+def _note_fork() -> None:
+    global _obstore_is_inherited
+    _obstore_is_inherited = "obstore" in sys.modules
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def _request(method: _Request) -> _Request:
+    """Spare a remote that has just failed, and keep a forked child out of obstore."""
+
+    @wraps(method)
+    def request(bucket: "Bucket", *arguments: object) -> Any:
+        resume, cause = bucket._failure
+        if time.monotonic() < resume:
+            raise CacheFault(cause)
+        try:
+            if not _obstore_is_inherited:
+                return method(bucket, *arguments)
+            from buildcache.sharing.relay import relay
+
+            return relay(bucket._given_url, method.__name__, arguments)
+        except CacheFault as fault:
+            bucket._failure = (time.monotonic() + REST_SECONDS, str(fault))
+            raise
+
+    return cast(_Request, request)
+
 
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url, options = _parse(url)
+        self._given_url = url
         self.read_only = options.get("read_only", False)
         self._anonymous = options.get("anonymous", False)
         if find_spec("obstore") is None:
             raise UsageError('a remote needs the extra "remote": pip install ".[remote]"')
-        self._clients: dict[tuple[int, bool], Any] = {}
+        self._clients: dict[bool, Any] = {}
         self._failure = (0.0, "")
 
+    @_request
     def tail(self, name: str, length: int) -> bytes:
         """An object's last bytes. Raises FileNotFoundError if there is no such object."""
-        with self._request() as client:
+        with self._client() as client:
             return bytes(client.get(name, options={"range": {"suffix": length}}).bytes())
 
+    @_request
     def size(self, name: str) -> int:
-        with self._request() as client:
+        with self._client() as client:
             return int(client.head(name)["size"])
 
+    @_request
     def ranges(self, name: str, starts: Sequence[int], lengths: Sequence[int]) -> list[bytes]:
         """Neighbouring ranges share a request."""
-        with self._request() as client:
+        with self._client() as client:
             found = client.get_ranges(name, starts=starts, lengths=lengths, coalesce=64 << 10)
             return [bytes(data) for data in found]
 
+    @_request
     def put(self, name: str, data: bytes) -> None:
-        with self._request(patient=len(data) > _SMALL, missing_ok=False) as client:
+        with self._client(patient=len(data) > _SMALL, missing_ok=False) as client:
             client.put(name, data, use_multipart=False)
 
+    @_request
     def names(self, folder: str) -> list[str]:
         """Newest first."""
         try:
-            with self._request() as client:
+            with self._client() as client:
                 found = client.list(folder).collect()
         except FileNotFoundError:
             return []
@@ -65,15 +105,11 @@ class Bucket:
         return [each["path"] for each in found]
 
     @contextmanager
-    def _request(self, *, patient: bool = False, missing_ok: bool = True) -> Iterator[Any]:
-        resume, cause = self._failure
-        if time.monotonic() < resume:
-            raise CacheFault(cause)
+    def _client(self, *, patient: bool = False, missing_ok: bool = True) -> Iterator[Any]:
         try:
-            # By process, since a forked child must not share its parent's connections.
-            if (key := (os.getpid(), patient)) not in self._clients:
-                self._clients[key] = self._connect(patient, create=not missing_ok)
-            yield self._clients[key]
+            if patient not in self._clients:
+                self._clients[patient] = self._connect(patient, create=not missing_ok)
+            yield self._clients[patient]
         except BuildCacheError:
             raise
         except Exception as error:  # obstore raises both its own errors and built-in ones.
@@ -84,7 +120,6 @@ class Bucket:
             ):
                 raise
             cause = f"cannot use the remote {self.url}: {_describe(error)}"
-            self._failure = (time.monotonic() + REST_SECONDS, cause)
             raise CacheFault(cause) from None  # The original may quote credentials.
 
     def _connect(self, patient: bool, create: bool) -> Any:
