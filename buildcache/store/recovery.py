@@ -6,6 +6,7 @@ from sqlite3 import Connection
 
 from sqlalchemy import bindparam, delete, select
 
+from buildcache.errors import CacheFault
 from buildcache.store import rows, schema
 from buildcache.store.budget import Budget
 from buildcache.store.connections import gate
@@ -62,11 +63,21 @@ def structural_damage(database: Database, *, thorough: bool) -> str | None:
                 if verdict != "ok":
                     return f"the cache database is damaged: {str(verdict).splitlines()[-1]}"
         if thorough and database.writable:
-            with database.transaction():
-                pass  # A damaged header can allow reading and forbid writing.
+            _try_writing(database)
     except Damaged as damage:
         return str(damage)
     return None
+
+
+def _try_writing(database: Database) -> None:
+    """A damaged header can allow reading and forbid writing. Being busy or full is no damage."""
+    try:
+        with database.transaction(wait=0):
+            pass
+    except Damaged:
+        raise
+    except CacheFault:
+        pass
 
 
 def damaged_rows(connection: Connection) -> dict[str, list[object]]:

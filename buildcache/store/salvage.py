@@ -14,14 +14,13 @@ from buildcache.store.database import Database
 from buildcache.store.faults import Damaged
 from buildcache.store.index import Index
 from buildcache.store.records import Parcel
-from buildcache.store.schema import create_database
+from buildcache.store.schema import PAGE_SIZE, create_database
 from buildcache.store.scratch import scratch_folder
 from buildcache.store.unpacked import UnpackedFiles
 from buildcache.store.writer import open_writer
 
 _SECONDS_FOR_UNPINNED = 10
 _LARGEST_COPY = 4 << 30
-_HEADER_SIZE = 100
 _PAGE_COUNT = slice(28, 32)
 
 
@@ -34,7 +33,7 @@ def salvage(aside: Path, budget: Budget) -> None:
             with old.connection():
                 pass
         except Damaged:
-            old = _copy_with_new_header(old, Database(scratch, read_only=True))
+            old = _copy_with_new_first_page(old, Database(scratch, read_only=True))
         try:
             _copy_entries(Index(old), Index(budget.database))
         finally:
@@ -42,16 +41,16 @@ def salvage(aside: Path, budget: Budget) -> None:
         budget.enforce()
 
 
-def _copy_with_new_header(old: Database, copy: Database) -> Database:
-    """SQLite refuses the whole of a file whose header is destroyed, or overstates its length."""
+def _copy_with_new_first_page(old: Database, copy: Database) -> Database:
+    """SQLite refuses the whole of a file with a damaged header or schema, or that was cut short."""
     if folders.size_of(old.path) <= _LARGEST_COPY:
         with copy.guard():
             create_database(copy.path)
-        header = bytearray(copy.path.read_bytes()[:_HEADER_SIZE])
-        header[_PAGE_COUNT] = bytes(4)  # Means: as long as the file is.
+        page = bytearray(copy.path.read_bytes()[:PAGE_SIZE])
+        page[_PAGE_COUNT] = bytes(4)  # Means: as long as the file is.
         shutil.copyfile(old.path, copy.path)
         with copy.path.open("r+b") as file:
-            file.write(header)
+            file.write(page)
         if old.wal.exists():
             shutil.copyfile(old.wal, copy.wal)
     return copy

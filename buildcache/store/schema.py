@@ -28,6 +28,8 @@ from sqlalchemy.schema import CreateIndex, CreateTable
 from buildcache.migrations import REVISIONS
 from buildcache.store.connections import connect
 
+PAGE_SIZE = 16 << 10
+
 metadata = MetaData()
 
 
@@ -159,7 +161,7 @@ def create_database(path: Path) -> None:
     try:
         with closing(connect(draft, "mode=rwc")) as connection:
             connection.executescript(
-                "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF;"
+                f"PRAGMA page_size = {PAGE_SIZE}; PRAGMA journal_mode = OFF;"
                 "PRAGMA auto_vacuum = INCREMENTAL; BEGIN"
             )
             create_tables(connection)

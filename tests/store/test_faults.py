@@ -1,0 +1,206 @@
+import os
+import random
+import shutil
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+
+from buildcache.digests import digest
+from buildcache.errors import CacheFault
+from buildcache.store import Store
+from tests.store.kit import (
+    MIB,
+    add,
+    binding,
+    data_of,
+    fingerprint,
+    flip,
+    flip_in_database,
+    loaded_by,
+    names,
+    noise,
+    run,
+    sql,
+    start,
+)
+
+
+def set_aside(store):
+    return list(store.folder.glob("damaged/*/cache.db"))
+
+
+def populate(store):
+    for name in ("older", "a", "b", "c"):
+        add(store, name, source="older" if name == "older" else "shared", key="k")
+    store.record_hit(binding("b", "shared"))
+
+
+def rebuild(store):
+    populate(store)
+    assert loaded_by(store, "k") == "b"
+    assert [data_of(store, name) for name in "abc"] == [noise(name, 3000) for name in "abc"]
+
+
+def check_lookups(store):
+    """Every answer is the right one, nothing, or a fault."""
+    with suppress(CacheFault):
+        assert store.bindings_of_key("k") in ([], [binding(name, "shared") for name in "bca"])
+    for name in "abc":
+        bound, kernel = binding(name, "shared"), digest("kernel", name)
+        with suppress(CacheFault):
+            assert store.bindings(bound.main_file, bound.request) in ([], [bound])
+        with suppress(CacheFault):
+            if entry := store.entry(fingerprint(name)):
+                assert (entry.name, entry.kernels) == (name, (kernel,))
+                assert store.read(entry.blobs["root"]) == f"root of {name}".encode()
+        with suppress(CacheFault):
+            for found in store.kernels([kernel]).values():
+                assert found.descriptor == name
+                assert store.unpacked(found.data).read_bytes() == noise(name, 3000)
+
+
+def test_no_flipped_byte_misleads_and_rebuilding_heals(store, full):
+    populate(store)
+    store.close()
+    pristine = (store.folder / "cache.db").read_bytes()
+    # Most of a small database is empty space, where a flip would test nothing.
+    used = [offset for offset, byte in enumerate(pristine) if byte]
+    headers = [offset for offset in range(len(pristine)) if offset % 16384 < 24 or offset < 124]
+    choices = random.Random(0)
+    for number in range(3000 if full else 100):
+        shutil.rmtree(store.folder)
+        store.folder.mkdir()
+        (path := store.folder / "cache.db").write_bytes(pristine)
+        offset, mask = choices.choice(used if number % 3 else headers), 1 << choices.randrange(8)
+        print("flip", offset, mask)
+        flip(path, offset, mask)
+        with Store(store.folder) as hurt:
+            check_lookups(hurt)
+            for inspect in (hurt.listing, hurt.stats):
+                with suppress(CacheFault):
+                    inspect()
+            hurt.recover()
+            try:
+                rebuild(hurt)
+            except CacheFault:  # Damage that only a write meets.
+                hurt.recover()
+                rebuild(hurt)
+
+
+def test_a_damaged_chunk_is_a_fault_until_it_is_put_again(store):
+    blob = add(store, "a", data := noise(0, 2 * MIB))
+    flip_in_database(store, data[MIB : MIB + 16])
+    for read in (store.read, store.unpacked):
+        with pytest.raises(CacheFault, match="damaged"):
+            read(blob)
+    store.recover()
+    add(store, "a", data)
+    assert store.read(blob) == data and not set_aside(store)
+
+
+def test_recovery_drops_a_damaged_row_that_no_rebuild_would_replace(store):
+    populate(store)
+    sql(store, "UPDATE bindings SET sealed = 'text' WHERE fingerprint = ?", fingerprint("a"))
+    with pytest.raises(CacheFault):
+        store.bindings_of_key("k")
+    store.recover()
+    assert loaded_by(store, "k") == "b" and not set_aside(store)
+
+
+def overwrite(path, data):
+    with path.open("r+b") as file:
+        file.write(data)
+
+
+@pytest.mark.parametrize(
+    ("harm", "survivors"),
+    [
+        (lambda path: overwrite(path, b"\xff" * 100), ["early", "late"]),
+        (lambda path: os.truncate(path, path.stat().st_size - MIB), ["early"]),
+        (lambda path: flip(path, path.read_bytes().index(b"main_file TEXT")), ["early", "late"]),
+        (lambda path: flip(path, path.read_bytes().index(b"\x150001") + 2), []),
+        (lambda path: path.write_bytes(noise(0, 50_000)), []),
+    ],
+    ids=["header", "truncated", "schema", "revision", "noise"],
+)
+def test_a_damaged_database_is_set_aside_and_salvaged(store, harm, survivors):
+    add(store, "early", b"early", key="k", pin=True)
+    add(store, "late", noise(1, 12 * MIB))
+    store.close()
+    harm(path := store.folder / "cache.db")
+    damaged = path.read_bytes()
+    assert store.verify().problems
+    store.recover()
+    assert [path.read_bytes() for path in set_aside(store)] == [damaged]
+    assert names(store) == survivors and store.verify().problems == ()
+    if survivors:
+        assert loaded_by(store, "k") == "early" and data_of(store, "early") == b"early"
+        assert sum(listed.pinned for listed in store.listing()) == 1
+    assert store.stats().set_aside_bytes == len(damaged)
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 0)])
+def test_a_lost_database_with_a_stale_wal_and_files_starts_afresh(store, harm):
+    store.unpacked(add(store, "old"))
+    store.close()
+    run("store = Store(folder); store.count('misses'); os._exit(0)", store.folder)
+    harm(store.folder / "cache.db")
+    store.recover()
+    add(store, "new")
+    assert names(store) == ["new"] and store.stats().unpacked_bytes == 0
+    assert len(list(store.folder.glob("damaged/*/cache.db-wal"))) == 1
+
+
+def test_a_live_process_moves_to_the_new_database(store):
+    add(store, "before", key="k")
+    code = """
+        from tests.store.kit import add, loaded_by
+        with Store(folder) as store:
+            print(loaded_by(store, "k"), flush=True)
+            input()
+            print(loaded_by(store, "k"))
+            add(store, "theirs")
+    """
+    with start(code, store.folder) as other:
+        assert other.stdout.readline() == "before\n"
+        sql(store, "DROP TABLE memos")
+        store.recover()
+        add(store, "after", key="k")
+        store.count("misses")
+        assert other.communicate("\n") == ("after\n", "")
+    assert names(store) == ["after", "before", "theirs"] and store.stats().misses == 1
+    assert len(set_aside(store)) == 1
+
+
+def test_a_healthy_or_busy_database_is_not_set_aside(store):
+    add(store, "a")
+    with pytest.raises(CacheFault):
+        store.read(digest("absent"))
+    with closing(sqlite3.connect(store.folder / "cache.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        store.recover()
+    assert not set_aside(store) and names(store) == ["a"]
+
+
+def test_verify_names_the_affected_entries_and_repair_removes_them(store):
+    data = noise(0, 50_000)
+    for name in ("a", "b"):
+        add(store, name, data)
+    unpacked = store.unpacked(add(store, "c"))
+    assert store.verify()[::2] == (3, (), ())
+    flip_in_database(store, data[100:116])
+    flip(unpacked, 0)
+    affected = {fingerprint("a"), fingerprint("b")}
+    assert [set(each.fingerprints) for each in store.verify().problems] == [affected, set()]
+    assert names(store) == ["a", "b", "c"]
+    assert set(store.verify(repair=True).removed) == affected
+    assert names(store) == ["c"] and store.verify().problems == ()
+
+
+def test_repair_restores_chunks_from_an_unpacked_file(store):
+    store.unpacked(add(store, "only copy", data := noise(0, 50_000), pin=True))
+    flip_in_database(store, data[100:116])
+    report = store.verify(repair=True)
+    assert report.repaired and report.removed == ()
+    assert data_of(store, "only copy") == data
