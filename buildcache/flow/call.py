@@ -65,6 +65,7 @@ class Call:
     ) -> Model:
         """`changed` says that the entry has a binding that the remote may lack."""
         store = self.context.store
+        self.context.admit(model._root)
         self.report.fingerprint = entry.fingerprint
         self.report.kernels_reused = sum(len(one.tasks) for one in model._root.sub_models)
         saved = max(entry.build_seconds - (time.perf_counter() - self.started), 0.0)

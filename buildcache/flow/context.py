@@ -14,6 +14,7 @@ from buildcache.runtime.variables import Variables
 from buildcache.store import Store
 
 if TYPE_CHECKING:
+    from buildcache.model.root_pb2 import RootModel
     from buildcache.sharing import Pack, Remote
 
 _session_numbers = itertools.count(1)
@@ -36,6 +37,8 @@ class Context:
         self.session_id = os.getpid() << 32 | next(_session_numbers)
         self.graph_ids = itertools.count(1)
         self.progress: Callable[[str], None] = lambda _stage: None
+        self.admit: Callable[[RootModel], None] = lambda _signature: None
+        """May refuse a model by its signature, before anything is compiled or recorded."""
         self.may_use_packs: Callable[[Descriptor], bool] = lambda _request: True
         self.caching = True
         """Whether the store is used at all."""

@@ -22,6 +22,7 @@ from buildcache.runtime.model import Model
 def build_from_source(call: Call, source: Source, request: Request) -> Model:
     call.context.progress("Reading the model")
     analysis = analyse(source, request, call.engine)
+    call.context.admit(analysis.outline.root)
     with call.only_builder_of(analysis.entry.fingerprint):
         model = None if call.compile == "always" else _hit_by_fingerprint(call, analysis)
         return model or _compile(call, analysis, request)
