@@ -20,9 +20,10 @@ FAILED, WRONG_USAGE, NOT_CACHED = 1, 2, 3
 class Boundary(TyperGroup):
     def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> NoReturn:
         words = sys.argv[1:] if args is None else args
+        settings["standalone_mode"] = False
         try:
             with _warnings_as_lines():
-                sys.exit(super().main(words, *rest, **settings | {"standalone_mode": False}))
+                sys.exit(super().main(words, *rest, **settings))
         except typer.TyperException as error:
             cause, status = _with_hint(error), error.exit_code
         except UsageError as error:

@@ -91,7 +91,7 @@ def _om(om: Document) -> Iterator[str]:
     yield from _section("Partitions", table(partitions, heading, right=(2,), indent=2))
     for graph in om["graphs"]:
         yield from _counts(f"Graph {graph['name']}", "operator", graph["operators"])
-    yield from _counts("Tasks", "task", om["tasks"])
+    yield from _counts("All models", "task", om["tasks"])
 
 
 def _counts(title: str, noun: str, counts: Mapping[str, int]) -> Iterator[str]:

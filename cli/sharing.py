@@ -1,8 +1,8 @@
 """The commands that move entries between caches: export, import, push and pull."""
 
-import os
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -57,19 +57,18 @@ def import_(
       buildcache import search.bundle
       buildcache import ./ge_cache
     """
-    from pathlib import Path
+    from buildcache.ge.folder import import_folder
+    from buildcache.sharing import import_bundle
 
-    view = _imported_keys if os.path.isdir(path) else partial(_moved, f"imported {path}")
-    with common.store("Importing", max_size) as store:
-        if view is _imported_keys:
-            from buildcache.ge.folder import import_folder
-
-            result: dict[str, Any] = {"keys": import_folder(store, Path(path))}
-        else:
-            from buildcache.sharing import import_bundle
-
-            result = import_bundle(store, Path(path), secret=_secret())._asdict()
-    common.answer(result, view)
+    source = Path(path).expanduser()
+    if source.is_dir():
+        with common.store("Importing", max_size) as store:
+            keys = import_folder(store, source)
+        common.answer({"keys": keys}, _imported_keys)
+    else:
+        with common.store("Importing", max_size) as store:
+            moved = import_bundle(store, source, secret=_secret())
+        common.answer(moved._asdict(), partial(_moved, f"imported {path}"))
 
 
 def push(common: Common, names: options.NamesOrAll = None, remote: options.Remote = None) -> None:

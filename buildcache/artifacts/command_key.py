@@ -22,6 +22,7 @@ _RULES = "1"
 
 _BLOCK_SIZE = 1 << 20
 _NAMED_AT_MOST = 3
+_STANDARD_INPUT = ("-", "/dev/stdin", "/dev/fd/0")
 # How ONNX encodes the entry that names a tensor's external data, with the name's length. Finding
 # it needs no parser, and a chance match only adds a file to the key.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
@@ -43,7 +44,7 @@ class CommandKey:
         self._stamps: dict[Path, object] = {}
         self._digests: dict[Path, str] = {}
         self.pipes: list[str] = []
-        """Arguments whose content cannot be read without taking it from the command."""
+        """What arguments name that cannot be read without taking it from the command."""
         self.program = find_program(command.arguments[0])
         inputs = {name: self._tree(Path(name)) for name in command.inputs}
         for name in _possible_paths(command.arguments[1:]):
@@ -66,15 +67,20 @@ class CommandKey:
         return differences(self.parts, later.parts) or [f"{path} changed" for path in touched[:1]]
 
     def _is_input_file(self, name: str) -> bool:
+        is_stdin = name in _STANDARD_INPUT
         try:
-            mode = os.stat(name).st_mode
+            mode = (os.fstat(0) if is_stdin else os.stat(name)).st_mode
         except (OSError, ValueError):
             return False
-        if stat.S_ISFIFO(mode) and name not in ("/dev/stdout", "/dev/stderr"):
-            self.pipes.append(name)
-        return (
-            stat.S_ISREG(mode) and not name.startswith("/dev/std") and not self._skips(Path(name))
-        )
+        if is_stdin:
+            if not stat.S_ISCHR(mode):  # neither a terminal nor /dev/null
+                self.pipes.append("standard input")
+            return False
+        if name in ("/dev/stdout", "/dev/stderr"):
+            return False
+        if stat.S_ISFIFO(mode):
+            self.pipes.append(f"the pipe {name}")
+        return stat.S_ISREG(mode) and not self._skips(Path(name))
 
     def _skips(self, path: Path) -> bool:
         real = Path(os.path.realpath(path))
@@ -126,7 +132,9 @@ def _possible_paths(arguments: Sequence[str]) -> Iterator[str]:
 
 def _external_data(model: Path) -> list[Path]:
     data = map_file(model, "input")
-    if data[:1] != b"\x08" and model.suffix.lower() != ".onnx":  # It starts with its IR version.
+    if (
+        bytes(data[:1]) != b"\x08" and model.suffix.lower() != ".onnx"
+    ):  # It starts with its IR version.
         return []
     locations = set()
     for match in _LOCATION.finditer(data):

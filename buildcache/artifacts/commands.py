@@ -39,8 +39,8 @@ def execute(
     call.report.fingerprint = key.fingerprint
     result: CommandResult | None
     if key.pipes:
-        call.faults.note(f"the command is not cached, since {key.pipes[0]} is a pipe")
-        result = _run(call, command)
+        call.faults.note(f"the command is not cached, since it may read {key.pipes[0]}")
+        result = _run(call, command, stdin=True)
     else:
         result = _hit(call, command, key)
     if result is None:
@@ -164,10 +164,10 @@ def _reasons(call: Call, key: CommandKey) -> list[str]:
     return ["no similar command is in the cache"]
 
 
-def _run(call: Call, command: Command) -> CommandResult:
+def _run(call: Call, command: Command, *, stdin: bool = False) -> CommandResult:
     call.context.progress("")  # The command has the terminal now.
     call.report.outcome, call.report.kernels_compiled = "uncached", 1
-    return CommandResult(*process.run(command.arguments), call.report)
+    return CommandResult(*process.run(command.arguments, stdin=stdin), call.report)
 
 
 def _store(

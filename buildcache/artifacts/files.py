@@ -25,9 +25,8 @@ _Result = TypeVar("_Result")
 
 def save_file(call: Call, key: str, source: str | os.PathLike[str]) -> Report:
     path = _path(source)
-    cache = os.path.realpath(call.context.store.folder)
-    if Path(cache).is_relative_to(os.path.realpath(path)):
-        raise UsageError(f"cannot save {path}: it holds the cache folder")
+    if placing.overlaps(path, call.context.store.folder):
+        raise UsageError(f"cannot save {path}: it overlaps the cache folder")
     members = trees.scan(path)
     name = os.path.basename(os.path.abspath(path))
     return _save(call, key, name, lambda writer: trees.put(writer, CONTENT, path, members))

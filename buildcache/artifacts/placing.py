@@ -21,9 +21,14 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
+def overlaps(one: Path, other: Path) -> bool:
+    one, other = Path(os.path.realpath(one)), Path(os.path.realpath(other))
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
 def check_replaceable(target: Path, cache: Path) -> None:
-    place, cache = Path(os.path.realpath(target)), Path(os.path.realpath(cache))
-    if cache.is_relative_to(place) or place.is_relative_to(cache):
+    place = Path(os.path.realpath(target))
+    if overlaps(target, cache):
         raise UsageError(f"cannot write {target}: it overlaps the cache folder")
     if Path.cwd().is_relative_to(place):
         raise UsageError(f"cannot write {target}: it is or holds the current folder")

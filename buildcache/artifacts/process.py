@@ -13,11 +13,15 @@ from buildcache.errors import BuildCacheError
 _GRACE_SECONDS = 2
 
 
-def run(arguments: Sequence[str]) -> tuple[int, bytes, bytes]:
-    """The status, standard output and standard error. Standard input, being in no key, is empty."""
+def run(arguments: Sequence[str], *, stdin: bool) -> tuple[int, bytes, bytes]:
+    """The status, standard output and standard error. Without `stdin`, standard input is empty."""
     try:
         process = subprocess.Popen(
-            arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+            arguments,
+            stdin=None if stdin else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            close_fds=False,  # A shell's <(...) and make's job server are inherited descriptors.
         )
     except OSError as error:
         raise BuildCacheError(f"cannot run {arguments[0]}: {error.strerror}") from None

@@ -107,7 +107,7 @@ def stored_members(store: Store, entry: Entry, tree: str) -> list[Member]:
     refusal = f"entry {entry.fingerprint[:12]} is refused"
     try:
         members = [Member(*fields) for fields in json.loads(store.read(entry.blobs[tree]))]
-        if members[0].path or any("\0" in "".join(member) for member in members):
+        if members[0].path or any(b"\0" in os.fsencode("".join(one)) for one in members):
             raise ValueError
     except (ValueError, TypeError, LookupError, RecursionError):
         raise CacheFault(f"{refusal}: its list of files is not valid") from None
@@ -122,7 +122,8 @@ def stored_members(store: Store, entry: Entry, tree: str) -> list[Member]:
         ):
             raise CacheFault(f"{refusal}: its member {member.path!r} leaves the target folder")
         lacks_content = member.has_content and role(tree, member) not in entry.blobs
-        if member.path in kinds or member.kind not in KINDS or lacks_content:
+        is_sound = member.kind in KINDS and len(parts) <= MAX_DEPTH and not lacks_content
+        if member.path in kinds or not is_sound:
             raise CacheFault(f"{refusal}: its member {member.path!r} is not valid")
         kinds[member.path] = member.kind
     return members

@@ -20,7 +20,8 @@ def import_folder(store: Store, folder: Path) -> list[str]:
     A graph key gets its last listed `.om`. Every file of the graph, with older models, variable
     descriptors and the index, also gets the key `<graph key>/<file name>`.
     """
-    indexes = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".idx")
+    # macOS puts a hidden `._<name>` beside each file that it copies.
+    indexes = sorted(folder.glob("[!.]*.[iI][dD][xX]"))
     files: dict[str, Path] = {}
     for index in indexes:
         for key, model, descriptor in _read_index(index):

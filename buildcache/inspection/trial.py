@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import reprlib
+from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from buildcache.artifacts.placing import output_file
 from buildcache.errors import EngineError, InputError
+from buildcache.model.root import admits, type_text
+from buildcache.model.root_pb2 import RootModel, Type
 
 if TYPE_CHECKING:
-    from buildcache.model.root_pb2 import Type
     from buildcache.runtime.model import Model
     from buildcache.session import Session
 
@@ -16,7 +20,7 @@ _PREVIEWED = 4
 
 
 class Trial:
-    """Made before the build, so that a bad file costs no compile and changes nothing."""
+    """Made before the build, so that bad inputs cost no compile and change nothing."""
 
     def __init__(self, session: Session, inputs: str | None, outputs: str | None) -> None:
         self._target = None if outputs is None else output_file(outputs, session.cache_dir)
@@ -25,6 +29,7 @@ class Trial:
             from buildcache.inspection.arrays import read_arrays
 
             self._inputs = read_arrays(inputs)
+            session._context.admit = partial(_check, self._inputs, inputs)
 
     def run(self, model: Model) -> dict[str, dict[str, Any]]:
         """Returns a short description of each output."""
@@ -34,6 +39,28 @@ class Trial:
 
             write_arrays(self._target, outputs)
         return {name: _described(value) for name, value in outputs.items()}
+
+
+def _check(arrays: Mapping[str, Any], path: str, root: RootModel) -> None:
+    held = {variable.input for variable in root.variables}
+    ports = {port.name: port for index, port in enumerate(root.inputs) if index not in held}
+    takes = f"it takes {', '.join(ports) or 'none'}"
+    for name in sorted(arrays.keys() - ports.keys()):
+        raise InputError(f"{path} has {name!r}, and the model has no such input: {takes}")
+    for name, port in ports.items():
+        if name not in arrays:
+            if not port.has_default and port.type.kind != Type.OPTIONAL:
+                raise InputError(f"{path} lacks the model's input {name!r}: {takes}")
+        elif port.type.kind == Type.TENSOR:
+            array = arrays[name]
+            dtype = _dtype(array)
+            if port.type.dtype not in ("", dtype) or not admits(port.type, array.shape):
+                wanted, given = type_text(port.type), f"{dtype}{list(array.shape)}"
+                raise InputError(f"input {name!r} must be {wanted}, and {path} has {given}")
+
+
+def _dtype(array: Any) -> str:
+    return "string" if array.dtype.kind in "OUS" else str(array.dtype.name)
 
 
 def _run_generated(model: Model) -> dict[str, Any]:
@@ -54,7 +81,7 @@ def _generated(name: str, kind: Type) -> Any:
     """Open dimensions and integers are 1, which suits most indices, lengths and masks."""
     import numpy as np
 
-    if kind.kind not in (kind.TENSOR, kind.SEQUENCE) or not kind.dtype:
+    if kind.kind not in (Type.TENSOR, Type.SEQUENCE) or not kind.dtype:
         raise InputError(f"cannot generate the input {name!r}, which is not a tensor")
     if kind.dtype not in (*np.sctypeDict, "string"):
         import ml_dtypes  # noqa: F401  (it teaches numpy the narrow types' names)
@@ -63,18 +90,17 @@ def _generated(name: str, kind: Type) -> Any:
     shape = (1,) if kind.unknown_rank else tuple(sizes)
     array = np.full(shape, "a", object) if kind.dtype == "string" else np.ones(shape, kind.dtype)
     if array.dtype.kind == "f":
-        array.flat = np.linspace(0.1, 1, 97)  # repeated to fill it
-    return [array] if kind.kind == kind.SEQUENCE else array
+        array[...] = np.resize(np.linspace(0.1, 1, 97, dtype=np.float32), shape)
+    return [array] if kind.kind == Type.SEQUENCE else array
 
 
 def _described(value: Any) -> dict[str, Any]:
     if not hasattr(value, "shape"):
-        kind = "none" if value is None else f"{'map' if isinstance(value, dict) else 'sequence'}"
+        kind = "none" if value is None else "map" if isinstance(value, dict) else "sequence"
         return {"type": kind, "preview": "" if value is None else f"of {len(value)}"}
     first = value.flat[:_PREVIEWED].tolist()
-    shown = [f"{item:.4g}" if isinstance(item, float) else repr(item) for item in first]
-    dtype = "string" if value.dtype.hasobject else value.dtype.name
+    shown = [f"{item:.4g}" if isinstance(item, float) else reprlib.repr(item) for item in first]
     return {
-        "type": f"{dtype}{list(value.shape)}",
+        "type": f"{_dtype(value)}{list(value.shape)}",
         "preview": f"[{', '.join(shown)}{', …' if value.size > _PREVIEWED else ''}]",
     }
