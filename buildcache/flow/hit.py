@@ -53,20 +53,18 @@ def build(call: Call, source: Source, request: Request, new_engine: Callable[[],
 
 def load(call: Call, key: str, engine_name: str | None) -> Model:
     store, refusals = call.context.store, list[str]()
-    try:
-        model = _load_stored(call, key, engine_name, refusals)
-    except CacheFault:
-        if call.context.strict or call.context.remote is None:
-            raise
+    model = None
+    for _ in range(2):  # The first try may run into damage, which is then repaired.
         with call.faults.contained():
-            raise
-        model = None
+            model = _load_stored(call, key, engine_name, refusals)
+            break
+    damaged = bool(call.faults.causes)
     if model is None and call.fetch(lambda remote: remote.fetch_key(store, key)):
         model = _load_stored(call, key, engine_name, refusals)
     if model is not None:
         call.close()
         return model
-    if call.damaged is not None:
+    if damaged:
         raise CacheFault(call.faults.causes[0])
     causes = "; ".join(dict.fromkeys([*refusals, *call.faults.causes]))
     if refusals:
