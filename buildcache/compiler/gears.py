@@ -87,5 +87,6 @@ def _fix(
         earlier, where = named.setdefault(axis.name, (size, name)) if axis.name else (size, name)
         if earlier != size:
             raise UsageError(
-                f"shapes: the dimension {axis.name!r} is {earlier} in {where!r} and {size} in {name!r}"
+                f"shapes: the dimension {axis.name!r} is {earlier} in {where!r} "
+                f"and {size} in {name!r}"
             )

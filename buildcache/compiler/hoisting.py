@@ -4,7 +4,7 @@ import numpy as np
 
 from buildcache import ir
 from buildcache.compiler import constants, types
-from buildcache.compiler.weights import is_weight
+from buildcache.compiler.weights import weights_of
 from buildcache.ir._order import post_order, predecessors
 
 # Their results can be far larger than what they are made from.
@@ -16,6 +16,7 @@ _MAX_HOISTED_BYTES = 1 << 30
 def hoist(model: ir.Model) -> None:
     """Replace what depends on weights and constants alone by new weights."""
     graph = model.graph
+    weights = weights_of(graph)
     constant: set[ir.Node | None] = set()
     derived: dict[ir.Node | None, None] = {}
     for node in graph:
@@ -26,7 +27,7 @@ def hoist(model: ir.Model) -> None:
             and constants.may_fold(node)
         ):
             constant.add(node)
-            if any(value.producer() in derived or is_weight(value) for value in inputs):
+            if any(value.producer() in derived or value in weights for value in inputs):
                 derived[node] = None
     nodes = [node for node in derived if node is not None]
     outputs = [
@@ -48,8 +49,9 @@ def hoist(model: ir.Model) -> None:
 
 def fold_batch_norms(graph: ir.Graph) -> None:
     """Scale a convolution's weights by the batch normalisation that follows it."""
+    weights = weights_of(graph)
     for norm in [node for node in graph if node.op_type == "BatchNormalization"]:
-        conv = _convolution_before(norm)
+        conv = _convolution_before(norm, weights)
         if conv is None:
             continue
         kernel, *bias = [_array(value) for value in conv.inputs[1:] if value is not None]
@@ -72,7 +74,7 @@ def fold_batch_norms(graph: ir.Graph) -> None:
         graph.remove(norm, safe=True)
 
 
-def _convolution_before(norm: ir.Node) -> ir.Node | None:
+def _convolution_before(norm: ir.Node, weights: set[ir.Value]) -> ir.Node | None:
     source = norm.inputs[0] if norm.inputs else None
     conv = source.producer() if source is not None else None
     if source is None or conv is None or conv.op_type != "Conv" or len(source.uses()) > 1:
@@ -81,8 +83,8 @@ def _convolution_before(norm: ir.Node) -> ir.Node | None:
         return None
     if norm.attributes.get_int("training_mode", 0) or len(norm.inputs) != 5 or len(conv.inputs) < 2:
         return None
-    kernel, *vectors = [conv.inputs[1], *filter(None, conv.inputs[2:]), *norm.inputs[1:]]
-    if not all(v and is_weight(v) and v.dtype is ir.DataType.FLOAT for v in (kernel, *vectors)):
+    kernel, vectors = conv.inputs[1], [*filter(None, conv.inputs[2:]), *norm.inputs[1:]]
+    if not all(v and v in weights and v.dtype is ir.DataType.FLOAT for v in (kernel, *vectors)):
         return None
     channels = _array(kernel).shape[:1]
     return conv if all(_array(value).shape == channels for value in vectors) else None

@@ -67,18 +67,15 @@ def infer_and_fold(model: ir.Model) -> None:
 def _key(node: ir.Node) -> Hashable:
     if ir.subgraphs(node):
         return node
-    signatures = Signatures()
-    inputs = [
-        value
-        and (
-            str(value.type),
-            str(value.shape),
-            _is_small(value) and tensor_signature(value.const_value),
-        )  # type: ignore[arg-type]
-        for value in node.inputs
-    ]
-    attributes = signatures.attributes(node.attributes.data, id)
+    inputs = [value and _operand_key(value) for value in node.inputs]
+    attributes = Signatures().attributes(node.attributes.data, id)
     return node.op_identifier(), attributes, *inputs, tuple(bool(v.name) for v in node.outputs)
+
+
+def _operand_key(value: ir.Value) -> Hashable:
+    if value.const_value is not None and _is_small(value):
+        return tensor_signature(value.const_value)
+    return str(value.type), str(value.shape)
 
 
 def _is_small(value: ir.Value) -> bool:

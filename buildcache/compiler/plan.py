@@ -8,7 +8,7 @@ from buildcache.compiler import hoisting, regions, types
 from buildcache.compiler.inference import bounded_shape, infer_and_fold
 from buildcache.compiler.outline import port_names
 from buildcache.compiler.units import Unit, UnitMaker
-from buildcache.compiler.weights import WeightDigests
+from buildcache.compiler.weights import WeightDigests, weights_of
 from buildcache.digests import digest
 from buildcache.engines import Engine
 from buildcache.ir._aliases import VIEW_OPS
@@ -72,9 +72,16 @@ class Plan:
         for value, accepted in zip(graph.inputs, self.accepts, strict=True):
             value.shape = bounded_shape(bounds(accepted)) if types.is_tensor(value) else None
         _give_outputs_producers(graph)
+        declared = {value: value.shape for value in graph.outputs}
         infer_and_fold(self.model)
-        cut = regions.cut_blocks if partition == "blocks" else regions.cut_nodes
-        return self._units_of(cut(regions.live_order(graph), self._can_cross))
+        # Such an engine needs the rank of a result that inference cannot reach.
+        for value, shape in declared.items() if not self.engine.full_onnx else ():
+            if value.shape is None and shape is not None and not value.uses():
+                value.shape = ir.Shape([None] * len(shape))
+        order = regions.live_order(graph)
+        if partition == "blocks":
+            return self._units_of(regions.cut_blocks(order, self._can_cross, weights_of(graph)))
+        return self._units_of(regions.cut_nodes(order, self._can_cross))
 
     def _units_of(self, cuts: list[list[ir.Node]]) -> list[Unit]:
         """A region that only reshapes a value in the workspace needs no task."""

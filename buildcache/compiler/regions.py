@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from buildcache import ir
-from buildcache.compiler.weights import is_weight
 from buildcache.ir._order import operands, post_order, predecessors
 
 CanCross: TypeAlias = Callable[[ir.Value], bool]
@@ -32,11 +31,12 @@ def cut_nodes(order: Sequence[ir.Node], can_cross: CanCross) -> list[list[ir.Nod
     return _join_where_needed([[node] for node in order], can_cross)
 
 
-def cut_blocks(order: Sequence[ir.Node], can_cross: CanCross) -> list[list[ir.Node]]:
+def cut_blocks(order: Sequence[ir.Node], can_cross: CanCross, weights: set[ir.Value]) -> list[list[ir.Node]]:
     """Start a block before each heavy stretch that takes a single activation."""
     on_trunk: set[ir.Node] = set()
     for node in order:
-        if _is_heavy(node) or _takes_weights(node) or not on_trunk.isdisjoint(predecessors(node)):
+        takes_weights = not weights.isdisjoint(node.inputs)
+        if _is_heavy(node) or takes_weights or not on_trunk.isdisjoint(predecessors(node)):
             on_trunk.add(node)
     trunk = [node for node in order if node in on_trunk] or list(order)
     block_of = {node: index for index, block in enumerate(_blocks(trunk)) for node in block}
@@ -108,7 +108,3 @@ def _crossings(
 def _is_heavy(node: ir.Node) -> bool:
     is_call = node.domain not in ("", "com.microsoft", "ai.onnx.ml")
     return is_call or any(name in node.op_type for name in _HEAVY_OPS)
-
-
-def _takes_weights(node: ir.Node) -> bool:
-    return any(value is not None and is_weight(value) for value in node.inputs)

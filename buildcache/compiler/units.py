@@ -1,6 +1,7 @@
 """Makes a region a model of its own, and describes the kernel that it needs."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import onnx
 from buildcache import ir
 from buildcache.compiler import types
 from buildcache.compiler.inference import inferred_ranges
-from buildcache.compiler.weights import WeightDigests, is_weight
+from buildcache.compiler.weights import WeightDigests, weights_of
 from buildcache.digests import digest
 from buildcache.engines import Region
 from buildcache.ir._fingerprint import structure
@@ -47,11 +48,12 @@ class UnitMaker:
         """The graph as its author declared it, which is how the engine alone would get it."""
         graph = self._model.graph
         nodes = list(graph)
-        weights = self._weights(ir.canonical_order(graph))
+        bindable = self._bindable()
+        weights = [value for value in _operands(ir.canonical_order(graph)) if value in bindable]
         inputs, outputs = list(graph.inputs), list(graph.outputs)
         region = self._region(nodes, inputs, weights, outputs, keep_defaults=not self._bind)
         ports = list(region.graph.inputs[: len(inputs)])
-        descriptor = self._describe(region, ports, ranges, len(weights), names)
+        descriptor = self._describe(region, ports, ranges, len(weights), names, alone=True)
         return Unit(nodes, inputs, weights, outputs, descriptor)
 
     def parts(self, regions: Sequence[list[ir.Node]]) -> list[Unit]:
@@ -61,14 +63,21 @@ class UnitMaker:
         for node, index in place.items():
             leaving.update(v for v in operands(node) if v and place.get(v.producer()) != index)  # type: ignore[arg-type]
         results = [[v for node in nodes for v in node.outputs if v in leaving] for nodes in regions]
+        bindable, serials = self._bindable(), itertools.count()
         pairs = zip(regions, results, strict=True)
-        return [self._part(nodes, outputs) for nodes, outputs in pairs if outputs]
+        return [self._part(nodes, made, bindable, serials) for nodes, made in pairs if made]
 
-    def _part(self, nodes: list[ir.Node], outputs: list[ir.Value]) -> Unit:
+    def _part(
+        self,
+        nodes: list[ir.Node],
+        outputs: list[ir.Value],
+        bindable: set[ir.Value],
+        serials: Iterator[int],
+    ) -> Unit:
         inside = set(nodes)
         used = [value for value in _operands(nodes) if value.producer() not in inside]
         inputs = [value for value in used if not types.is_constant(value)]
-        weights = self._weights(nodes)
+        weights = [value for value in used if value in bindable]
         region = self._region(nodes, inputs, weights, outputs, keep_defaults=False)
         for node in region.graph:
             for value in node.outputs:
@@ -81,7 +90,9 @@ class UnitMaker:
             value.shape = (
                 None if bounds is None else ir.Shape([a if a == b else None for a, b in bounds])
             )
-        descriptor = self._describe(region, ports, ranges, len(weights), None)
+        # A loaded kernel holds the state of its random generators, so tasks must not share one.
+        serial = next(serials) if _is_seeded(region) else None
+        descriptor = self._describe(region, ports, ranges, len(weights), serial, alone=False)
         return Unit(nodes, inputs, weights, outputs, descriptor)
 
     def for_engine(self, descriptor: Descriptor, new_folder: Callable[[], Path]) -> Region:
@@ -95,8 +106,8 @@ class UnitMaker:
         ir.save(model, path, external_data=True)
         return Region(onnx.load(path, load_external_data=False), bound, ranges, path.parent, alone)
 
-    def _weights(self, nodes: Sequence[ir.Node]) -> list[ir.Value]:
-        return list(filter(is_weight, _operands(nodes))) if self._bind else []
+    def _bindable(self) -> set[ir.Value]:
+        return weights_of(self._model.graph) if self._bind else set()
 
     def _region(
         self,
@@ -120,22 +131,29 @@ class UnitMaker:
         ports: list[ir.Value],
         ranges: Sequence[Shape],
         bound: int,
-        names: object,
+        identity: object,
+        *,
+        alone: bool,
     ) -> Descriptor:
         shapes = [value.shape for value in ports]
         for value in ports:
             value.shape = None
-        family = digest(self._context, structure(region, self._digests)[0], bound, names)
+        family = digest(self._context, structure(region, self._digests)[0], bound, identity)
         for value, shape in zip(ports, shapes, strict=True):
             value.shape = shape
         descriptor = Descriptor(family, tuple(ranges))
-        self._regions.setdefault(descriptor, (region, bound, names is not None))
+        self._regions.setdefault(descriptor, (region, bound, alone))
         return descriptor
 
 
 def has_bound_default(value: ir.Value) -> bool:
     """Whether an input's initializer can come from the weights segment and not from a kernel."""
     return value.is_initializer() and types.is_plain(value) and bool(value.uses())
+
+
+def _is_seeded(model: ir.Model) -> bool:
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    return any("seed" in node.attributes for graph in graphs for node in ir.find_nodes(graph))
 
 
 def _operands(nodes: Sequence[ir.Node]) -> list[ir.Value]:

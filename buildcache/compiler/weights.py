@@ -48,8 +48,12 @@ _SHAPE_ARITHMETIC = frozenset(
 _QUANTISED_BIAS_OPS = frozenset({"DequantizeLinear", "QGemm", "QLinearConv"})
 
 
-def is_weight(value: ir.Value) -> bool:
-    """Whether a value may be bound. Size cannot tell: scales are scalars, and masks are large."""
+def weights_of(graph: ir.Graph) -> set[ir.Value]:
+    """The values that may be bound. Size cannot tell: scales are scalars, and masks are large."""
+    return set(filter(_is_weight, graph.initializers.values()))
+
+
+def _is_weight(value: ir.Value) -> bool:
     tensor = value.const_value
     if tensor is None or not types.is_constant(value) or constants.is_literal(value):
         return False

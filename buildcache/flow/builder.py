@@ -27,7 +27,7 @@ _PARALLEL_COMPILES = 4
 
 
 class Scratch(ExitStack):
-    """Folders for one build: in the cache if it can be written, so that keeping a file is a rename."""
+    """Folders for one build: in the cache if possible, so that keeping a file is a rename."""
 
     def __init__(self, context: Context, faults: Faults) -> None:
         super().__init__()
@@ -142,7 +142,8 @@ class Builder:
         named = [f"{label} ({one.digest[:12]})" for one, label in labels.items()]
         more = f" and {len(named) - 3} more" if len(named) > 3 else ""
         raise CacheMiss(
-            f"compiling is forbidden, and {self.engine.name} has no kernel for {', '.join(named[:3])}{more}"
+            f"compiling is forbidden, and {self.engine.name} has no kernel for "
+            f"{', '.join(named[:3])}{more}"
         )
 
     def _compile_all(self, plan: Plan, missing: Sequence[Descriptor]) -> list[Compiled]:

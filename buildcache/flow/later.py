@@ -1,4 +1,4 @@
-"""Compiles a generalised model's bucket at the first run that needs it, and adds it to the entry."""
+"""Compiles a generalised model's bucket when a run first needs it, and adds it to the entry."""
 
 import time
 
