@@ -18,6 +18,8 @@ import pytest
 _TOOLS = Path(__file__).parents[1] / ".tools/seaweedfs/bin"
 _ACCESS_KEY, _SECRET_KEY = "test-access-key", "test-secret-key"
 _BUCKET = "cache"
+# With more than one volume to make, a new server stalls writes for 15 seconds.
+_SETTINGS = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
 
 class S3(NamedTuple):
@@ -97,7 +99,7 @@ def _serving(weed, folder):
     env = variables(ports["s3.port"])
     with (
         (folder / "log").open("wb") as log,
-        subprocess.Popen(command, cwd=folder, env={}, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, cwd=folder, env=_SETTINGS, stdout=log, stderr=log) as server,
     ):
         try:
             _await_first_write(server, env, folder / "log")

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from buildcache.store.writer import Writer
 
 DEFAULT_MAX_SIZE = 20 << 30
+LOCK_SECONDS = 600.0
 
 
 class Store(Index):
@@ -79,7 +80,7 @@ class Store(Index):
         return open_writer(self.budget, self._files)
 
     @contextmanager
-    def lock(self, name: str, timeout: float = 600) -> Iterator[None]:
+    def lock(self, name: str, timeout: float | None = None) -> Iterator[None]:
         """Be the only holder of a name across threads and processes."""
         with ExitStack() as stack:
             if self.writable:
@@ -88,7 +89,7 @@ class Store(Index):
                 self.database.create_folder()
                 path = self.folder / "locks" / rows.text_digest(name)
                 with self.database.guard():
-                    stack.enter_context(file_lock(path, timeout))
+                    stack.enter_context(file_lock(path, LOCK_SECONDS if timeout is None else timeout))
             yield
 
     def pin(self, fingerprint: str) -> None:

@@ -58,7 +58,7 @@ def test_a_lock_excludes_threads_and_only_its_own_name(store):
 
     with store.lock("a"), store.lock("b"), ThreadPoolExecutor() as pool:
         assert pool.submit(take, "c").result() == "c"
-        with pytest.raises(CacheFault, match="waited 0.05 s"):
+        with pytest.raises(CacheFault, match=r"waited 0\.05 s"):
             pool.submit(take, "a").result()
 
 
