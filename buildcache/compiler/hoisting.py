@@ -16,7 +16,7 @@ _MAX_HOISTED_BYTES = 1 << 30
 def hoist(model: ir.Model) -> None:
     """Replace what depends on weights and constants alone by new weights."""
     graph = model.graph
-    weights = weights_of(graph)
+    weights = weights_of(model)
     constant: set[ir.Node | None] = set()
     derived: dict[ir.Node | None, None] = {}
     for node in graph:
@@ -47,9 +47,9 @@ def hoist(model: ir.Model) -> None:
         graph.remove(nodes, safe=True)
 
 
-def fold_batch_norms(graph: ir.Graph) -> None:
+def fold_batch_norms(model: ir.Model) -> None:
     """Scale a convolution's weights by the batch normalisation that follows it."""
-    weights = weights_of(graph)
+    graph, weights = model.graph, weights_of(model)
     for norm in [node for node in graph if node.op_type == "BatchNormalization"]:
         conv = _convolution_before(norm, weights)
         if conv is None:

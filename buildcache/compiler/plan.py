@@ -43,7 +43,7 @@ class Plan:
         self.maker = UnitMaker(self.model, bind, context, digests)
         self.aliases: dict[ir.Value, ir.Value] = {}
         if bind:
-            hoisting.fold_batch_norms(graph)
+            hoisting.fold_batch_norms(self.model)
         if not self.defaults_in_kernel:
             hoisting.hoist(self.model)
         self.units = self._as_one() if self.whole else self._cut(partition)
@@ -80,7 +80,8 @@ class Plan:
                 value.shape = ir.Shape([None] * len(shape))
         order = regions.live_order(graph)
         if partition == "blocks":
-            return self._units_of(regions.cut_blocks(order, self._can_cross, weights_of(graph)))
+            weights = weights_of(self.model)
+            return self._units_of(regions.cut_blocks(order, self._can_cross, weights))
         return self._units_of(regions.cut_nodes(order, self._can_cross))
 
     def _units_of(self, cuts: list[list[ir.Node]]) -> list[Unit]:

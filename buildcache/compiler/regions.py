@@ -31,7 +31,9 @@ def cut_nodes(order: Sequence[ir.Node], can_cross: CanCross) -> list[list[ir.Nod
     return _join_where_needed([[node] for node in order], can_cross)
 
 
-def cut_blocks(order: Sequence[ir.Node], can_cross: CanCross, weights: set[ir.Value]) -> list[list[ir.Node]]:
+def cut_blocks(
+    order: Sequence[ir.Node], can_cross: CanCross, weights: set[ir.Value]
+) -> list[list[ir.Node]]:
     """Start a block before each heavy stretch that takes a single activation."""
     on_trunk: set[ir.Node] = set()
     for node in order:

@@ -107,7 +107,7 @@ class UnitMaker:
         return Region(onnx.load(path, load_external_data=False), bound, ranges, path.parent, alone)
 
     def _bindable(self) -> set[ir.Value]:
-        return weights_of(self._model.graph) if self._bind else set()
+        return weights_of(self._model) if self._bind else set()
 
     def _region(
         self,

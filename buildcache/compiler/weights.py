@@ -48,24 +48,41 @@ _SHAPE_ARITHMETIC = frozenset(
 _QUANTISED_BIAS_OPS = frozenset({"DequantizeLinear", "QGemm", "QLinearConv"})
 
 
-def weights_of(graph: ir.Graph) -> set[ir.Value]:
+def weights_of(model: ir.Model) -> set[ir.Value]:
     """The values that may be bound. Size cannot tell: scales are scalars, and masks are large."""
-    return set(filter(_is_weight, graph.initializers.values()))
+    return {value for value in model.graph.initializers.values() if _is_weight(value, model)}
 
 
-def _is_weight(value: ir.Value) -> bool:
+def _is_weight(value: ir.Value, model: ir.Model) -> bool:
     tensor = value.const_value
     if tensor is None or not types.is_constant(value) or constants.is_literal(value):
         return False
     if not tensor.size or value.is_graph_output():
         return False
-    uses = value.uses()
+    uses = _final_uses(value, model)
     if tensor.dtype is ir.DataType.INT32:
-        return all(node.op_type in _QUANTISED_BIAS_OPS for node, _ in uses)
+        users = {node.op_type for node, _ in uses}
+        return bool(users) and users <= _QUANTISED_BIAS_OPS
     return tensor.dtype in types.FLOATS | types.NARROW_INTEGERS and not any(
         _decides_shape(node, index) or index in _SETTING_INPUTS.get(node.op_type, ())
         for node, index in uses
     )
+
+
+def _final_uses(value: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]]:
+    """Looks through calls and Identity, as an engine's optimiser removes both."""
+    seen, pending = {value}, [value]
+    while pending:
+        for node, index in pending.pop().uses():
+            if (function := model.functions.get(node.op_identifier())) is not None:
+                onward = {*function.inputs[index : index + 1]} - seen
+            elif node.op_type == "Identity":
+                onward = {*node.outputs} - seen
+            else:
+                yield node, index
+                continue
+            seen |= onward
+            pending += onward
 
 
 def decides_shapes(graph: ir.Graph) -> set[ir.Value]:
