@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import tempfile
 import threading
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
@@ -46,7 +47,9 @@ class Session:
         packs: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
         self._options = dict(options or {})
-        self._session = buildcache.Session(engine=engine, packs=packs, remote="")
+        # Each graph names its own folder or has none, so the one given here is never opened.
+        unused = tempfile.gettempdir()
+        self._session = buildcache.Session(unused, engine=engine, packs=packs, remote="")
         self._graphs: dict[int, _Graph] = {}
 
     def __enter__(self) -> Self:
