@@ -36,26 +36,23 @@ def _fields(group: Any) -> Iterator[inspect.Parameter]:
         )
 
 
-class Command(TyperCommand):
-    """Passes values on as they were typed: the library checks them.
+def take_values_as_typed(command: Any) -> None:
+    """Skip typer's conversions: every value is text or a switch, and the library checks it.
 
-    To convert even text to text, typer would import pydantic, which takes longer than a hit.
+    To convert even text to text, typer would import pydantic, which would slow down every hit.
     """
-
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        for parameter in self.params:
-            parameter.__dict__["process_value"] = functools.partial(_as_typed, parameter)
+    for parameter in command.params:
+        parameter.process_value = functools.partial(_as_typed, parameter)
 
 
 def _as_typed(parameter: Any, context: Any, value: Any) -> Any:
     if parameter.required and value in (None, (), []):
         name = parameter.opts[0] if parameter.opts[0].startswith("-") else parameter.metavar
         context.fail(f"{name} is missing")
-    return value
+    return parameter.callback(context, parameter, value) if parameter.callback else value
 
 
-class ExecCommand(Command):
+class ExecCommand(TyperCommand):
     """Reads `--input a b -- c` as two inputs and a command, so that a glob never runs `b`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

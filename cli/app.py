@@ -1,0 +1,60 @@
+"""The list of commands, and what `buildcache` does with none."""
+
+import typer
+
+from buildcache import __version__
+from buildcache.cli import building, inspecting, options, sharing, upkeep
+from buildcache.cli.boundary import Boundary
+from buildcache.cli.commands import ExecCommand, flattened
+
+# Plain help needs no rich, whose import takes longer than all the rest.
+app = typer.Typer(
+    name="buildcache",
+    cls=Boundary,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+for _function in (
+    building.run,
+    building.save,
+    building.load,
+    building.exec_,
+    building.explain,
+    inspecting.list_,
+    inspecting.show,
+    inspecting.stats,
+    inspecting.graph,
+    upkeep.verify,
+    upkeep.prune,
+    upkeep.remove,
+    upkeep.unpin,
+    sharing.export,
+    sharing.import_,
+    sharing.push,
+    sharing.pull,
+):
+    _kind = ExecCommand if _function is building.exec_ else None
+    app.command(_function.__name__.rstrip("_"), cls=_kind)(flattened(_function))
+
+
+@app.callback(invoke_without_command=True)
+def _top(context: typer.Context, version: options.Version = False) -> None:
+    """A persistent build cache for ML models: compile once, load in every later process.
+
+    \b
+    Examples:
+      buildcache run model.onnx                 # compiles; the next run is a hit
+      buildcache save model.onnx --key search   # stores it under a name
+      buildcache load search --input in.npz     # runs it without the source
+      buildcache explain tuned.onnx             # says why it would miss
+
+    Exit status: 0 done, 1 failed, 2 wrong usage, 3 not in the cache.
+    """
+    if version:
+        typer.echo(f"buildcache {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help(), err=True)
+        raise typer.Exit(2)
