@@ -5,6 +5,7 @@ import struct
 from typing import Any
 
 import numpy as np
+import onnx
 
 from buildcache.engines.preparation import detach_external_data, inline_functions, port_dtypes
 from buildcache.engines.protocol import Region
@@ -37,7 +38,9 @@ def read_region(api: Any, core: Any, region: Region, *, may_round: bool) -> Any:
         )
     input_count = len(graph.input)
     detached = detach_external_data(region)
-    model = core.read_model(inline_functions(region.model).SerializeToString(), b"")
+    inlined = inline_functions(region.model)
+    _separate_captured_outputs(inlined.graph)
+    model = core.read_model(inlined.SerializeToString(), b"")
 
     for parameter, weight in zip(model.get_parameters()[input_count:], detached, strict=True):
         tensor = api.Tensor(weight.content, weight.dims, parameter.get_element_type())
@@ -55,6 +58,20 @@ def read_region(api: Any, core: Any, region: Region, *, may_round: bool) -> Any:
     _refuse_wide_constants(api, model)
     _bound_dimensions(api, model, region)
     return model
+
+
+def _separate_captured_outputs(graph: onnx.GraphProto) -> set[str]:
+    """OpenVINO takes an outer graph's output, if a branch reads it, for that branch's result.
+
+    So such outputs get a node of their own. Returns the names that the graph reads at any depth.
+    """
+    inner = [one.g for node in graph.node for one in node.attribute if one.HasField("g")]
+    captured = set[str]().union(*map(_separate_captured_outputs, inner))
+    for index, port in enumerate(graph.output):
+        if port.name in captured:
+            source, port.name = port.name, f"{port.name}/buildcache.output{index}"
+            graph.node.append(onnx.helper.make_node("Identity", [source], [port.name]))
+    return captured.union(*(node.input for node in graph.node))
 
 
 def _refuse_wide_constants(api: Any, model: Any) -> None:
