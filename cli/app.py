@@ -5,7 +5,7 @@ import typer
 from buildcache import __version__
 from buildcache.cli import building, inspecting, options, sharing, upkeep
 from buildcache.cli.boundary import Boundary
-from buildcache.cli.commands import ExecCommand, flattened
+from buildcache.cli.commands import Command, ExecCommand, flattened
 
 # Plain help needs no rich, whose import takes longer than all the rest.
 app = typer.Typer(
@@ -35,7 +35,7 @@ for _function in (
     sharing.push,
     sharing.pull,
 ):
-    _kind = ExecCommand if _function is building.exec_ else None
+    _kind = ExecCommand if _function is building.exec_ else Command
     app.command(_function.__name__.rstrip("_"), cls=_kind)(flattened(_function))
 
 

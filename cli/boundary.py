@@ -12,18 +12,19 @@ import typer
 from typer.core import TyperGroup
 
 from buildcache.cli import terminal
-from buildcache.cli.commands import take_values_as_typed
+from buildcache.cli.commands import untyped
 from buildcache.errors import BuildCacheError, BuildCacheWarning, CacheMiss, UsageError
 
 FAILED, WRONG_USAGE, NOT_CACHED = 1, 2, 3
 
 
 class Boundary(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return untyped(super().get_params(ctx))
+
     def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> NoReturn:
         words = sys.argv[1:] if args is None else args
         settings["standalone_mode"] = False
-        for command in (self, *self.commands.values()):
-            take_values_as_typed(command)
         try:
             with _warnings_as_lines():
                 sys.exit(super().main(words, *rest, **settings))

@@ -36,13 +36,16 @@ def _fields(group: Any) -> Iterator[inspect.Parameter]:
         )
 
 
-def take_values_as_typed(command: Any) -> None:
-    """Skip typer's conversions: every value is text or a switch, and the library checks it.
+def untyped(parameters: list[Any]) -> list[Any]:
+    """Do without typer's types: every value is text or a switch, and the library checks it.
 
     To convert even text to text, typer would import pydantic, which would slow down every hit.
     """
-    for parameter in command.params:
+    for parameter in parameters:
         parameter.process_value = functools.partial(_as_typed, parameter)
+        if parameter.param_type_name == "argument":
+            parameter.display_type_rich = lambda ctx: None  # Else help says <list[str]>.
+    return parameters
 
 
 def _as_typed(parameter: Any, context: Any, value: Any) -> Any:
@@ -52,7 +55,16 @@ def _as_typed(parameter: Any, context: Any, value: Any) -> Any:
     return parameter.callback(context, parameter, value) if parameter.callback else value
 
 
-class ExecCommand(TyperCommand):
+class Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return untyped(super().get_params(ctx))
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (one for one in self.params if one.param_type_name == "argument")
+        return ["[OPTIONS]", *(str(one.metavar) for one in arguments)]
+
+
+class ExecCommand(Command):
     """Reads `--input a b -- c` as two inputs and a command, so that a glob never runs `b`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
