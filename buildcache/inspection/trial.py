@@ -88,7 +88,11 @@ def _generated(name: str, kind: Type) -> Any:
 
     sizes = (axis.low if axis.low == axis.high else max(axis.low, 1) for axis in kind.shape)
     shape = (1,) if kind.unknown_rank else tuple(sizes)
-    array = np.full(shape, "a", object) if kind.dtype == "string" else np.ones(shape, kind.dtype)
+    fill, dtype = ("a", "object") if kind.dtype == "string" else (1, kind.dtype)
+    try:
+        array = np.full(shape, fill, dtype)
+    except (ValueError, MemoryError):
+        raise InputError(f"cannot generate the input {name!r}: {list(shape)} is too big") from None
     if array.dtype.kind == "f":
         array[...] = np.resize(np.linspace(0.1, 1, 97, dtype=np.float32), shape)
     return [array] if kind.kind == Type.SEQUENCE else array

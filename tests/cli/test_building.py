@@ -113,6 +113,7 @@ def test_strings_and_other_byte_orders_are_read():
 def test_a_failure_on_generated_inputs_says_that_they_were():
     text = "g (float[n] x) => (float[5] y) { y = Reshape(x, to) }"
     assert "give --input" in refusal(1, "run", save(parse(text, to=[5]), Path("five.onnx")))
+    assert "too big" in refusal(1, "run", "model.onnx", "--shapes", f"x={10**18}x16")
 
 
 def test_a_file_is_saved_and_restored():
