@@ -8,7 +8,7 @@ from buildcache.compiler import hoisting, regions, types
 from buildcache.compiler.inference import bounded_shape, infer_and_fold
 from buildcache.compiler.outline import port_names
 from buildcache.compiler.units import Unit, UnitMaker
-from buildcache.compiler.weights import WeightDigests, weights_of
+from buildcache.compiler.weights import WeightDigests, decides_shapes, weights_of
 from buildcache.digests import digest
 from buildcache.engines import Engine
 from buildcache.ir._aliases import VIEW_OPS
@@ -78,6 +78,7 @@ class Plan:
         for value, shape in declared.items() if not self.engine.full_onnx else ():
             if value.shape is None and shape is not None and not value.uses():
                 value.shape = ir.Shape([None] * len(shape))
+        self._shape_operands = decides_shapes(graph)
         order = regions.live_order(graph)
         if partition == "blocks":
             weights = weights_of(self.model)
@@ -106,7 +107,10 @@ class Plan:
             return types.is_plain(value) or (
                 types.is_tensor(value) and value.dtype is ir.DataType.STRING
             )
-        return types.is_plain(value) and value.shape is not None
+        if not types.is_plain(value) or value.shape is None:
+            return False
+        # The other engines need every rank, and the length of a shape is one.
+        return value.shape.is_static() or value not in self._shape_operands
 
 
 def workspace_size(value: ir.Value) -> int | None:
