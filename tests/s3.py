@@ -18,8 +18,6 @@ import pytest
 _TOOLS = Path(__file__).parents[1] / ".tools/seaweedfs/bin"
 _ACCESS_KEY, _SECRET_KEY = "test-access-key", "test-secret-key"
 _BUCKET = "cache"
-# With more than one volume to make, a new server stalls writes for 15 seconds.
-_SETTINGS = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
 
 class S3(NamedTuple):
@@ -86,6 +84,7 @@ def _serving(weed, folder):
         {"name": "anonymous", "actions": ["Read", "List"]},
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     services = ("master", "volume", "filer", "s3")
     flags = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
     ports = dict(zip(flags, free_ports(len(flags)), strict=True))
@@ -99,17 +98,20 @@ def _serving(weed, folder):
     env = variables(ports["s3.port"])
     with (
         (folder / "log").open("wb") as log,
-        subprocess.Popen(command, cwd=folder, env=_SETTINGS, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, cwd=folder, env={}, stdout=log, stderr=log) as server,
     ):
         try:
-            _await_first_write(server, env, folder / "log")
+            _await_writes(server, env, folder / "log")
             yield env
         finally:
             server.kill()
+            for service in services:  # No flag moves these sockets into our folder.
+                port = ports[f"{service}.port.grpc"]
+                Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
-def _await_first_write(server, env, log):
-    """SeaweedFS makes the bucket, and its volumes, when an administrator first writes to it."""
+def _await_writes(server, env, log):
+    """The first write makes the bucket and its volume. The next can stall for 15 seconds."""
     from obstore.store import S3Store
 
     deadline = time.monotonic() + 90
@@ -120,7 +122,9 @@ def _await_first_write(server, env, log):
         )
         while True:
             try:
-                return client.put("ready", bytes(100_000))
+                for name in "abc":
+                    client.put(name, bytes(100_000))
+                return
             except Exception as error:
                 if server.poll() is not None or time.monotonic() > deadline:
                     pytest.fail(f"SeaweedFS did not start: {error}\n{log.read_text()[-3000:]}")
