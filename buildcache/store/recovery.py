@@ -1,5 +1,6 @@
 """Mends a damaged database: drops rows that do not verify, or sets it aside and starts anew."""
 
+import os
 import sqlite3
 from contextlib import closing
 from sqlite3 import Connection
@@ -13,10 +14,12 @@ from buildcache.store.connections import gate
 from buildcache.store.database import Database
 from buildcache.store.faults import Damaged
 from buildcache.store.links import Links
+from buildcache.store.locks import file_lock
 from buildcache.store.salvage import salvage
 
 SEALED_TABLES = (schema.entries, schema.bindings, schema.graph_keys, schema.kernels, schema.memos)
 
+_SALVAGE_WAIT = 600
 _SEALS = {table: select(table.c.sealed) for table in SEALED_TABLES}
 _DROP = {
     table: delete(table).where(table.c.sealed.is_not_distinct_from(bindparam("seal", b"")))
@@ -32,21 +35,28 @@ _LAYOUT = """
 
 def recover(budget: Budget) -> None:
     database = budget.database
-    with database.guard():
-        identity = database.identity()
-    if identity is None or not database.writable:
+    if not database.writable:
         return
-    if structural_damage(database, thorough=database.suspect):
-        with database.guard(), database.exclusively():
+    damaged = structural_damage(database, thorough=database.suspect)
+    lock = database.folder / "locks" / "recovery"
+    # Whoever met the same damage waits for the salvage, rather than miss what it will bring.
+    if damaged or os.path.exists(lock):
+        with database.guard(), file_lock(lock, _SALVAGE_WAIT):
             # Another process may have been first, and then the database here is its new one.
-            aside = database.set_aside() if database.identity() == identity else None
-        database.close()
-        database.create()
-        if aside:
-            salvage(aside, budget)
-    elif database.suspect:
+            if damaged and structural_damage(database, thorough=True):
+                _replace(budget)
+    if database.suspect and not damaged:
         _drop_damaged_rows(database)
     database.suspect = False
+
+
+def _replace(budget: Budget) -> None:
+    database = budget.database
+    with database.exclusively():
+        aside = database.set_aside()
+    database.close()
+    database.create()
+    salvage(aside, budget)
 
 
 def structural_damage(database: Database, *, thorough: bool) -> str | None:

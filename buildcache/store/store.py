@@ -89,7 +89,9 @@ class Store(Index):
                 self.database.create_folder()
                 path = self.folder / "locks" / rows.text_digest(name)
                 with self.database.guard():
-                    stack.enter_context(file_lock(path, LOCK_SECONDS if timeout is None else timeout))
+                    stack.enter_context(
+                        file_lock(path, LOCK_SECONDS if timeout is None else timeout)
+                    )
             yield
 
     def pin(self, fingerprint: str) -> None:

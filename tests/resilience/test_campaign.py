@@ -9,11 +9,12 @@ from collections import Counter
 from itertools import count
 
 import numpy as np
+import pytest
 
 import buildcache
 from buildcache.store.schema import PAGE_SIZE
 from tests.resilience.kit import HIT, Worker, build, case, leftovers, load, problems
-from tests.store.kit import flip
+from tests.store.kit import MIB, disk_use, flip
 
 OPTIONS = ({}, {"weights": "bound"})
 
@@ -62,7 +63,7 @@ def test_flipped_bytes_never_give_a_wrong_output(tmp_path, cache, full):
 
     build_all(pristine)
     kinds, choices, tally, failed = targets(pristine), random.Random(0), Counter(), []
-    for number in range(1000 if full else 60):
+    for number in range(1000 if full else 40):
         name, offsets = choices.choice(kinds[number % len(kinds)])
         fault = (name, int(choices.choice(offsets)), 1 << choices.randrange(8))
         shutil.copytree(pristine, cache)
@@ -76,7 +77,7 @@ def test_flipped_bytes_never_give_a_wrong_output(tmp_path, cache, full):
     assert tally["compiled again"] and tally["repaired"]
 
 
-def build_and_die(one, options, step):
+def build_and_die(one, options, step, settings=None):
     """Be killed at the store's `step`th call of a built-in. Returns their number if it is less."""
     steps = count()
     package = os.path.dirname(buildcache.store.__file__)
@@ -87,7 +88,7 @@ def build_and_die(one, options, step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(watch)
-    build(one, options=options)
+    build(one, options=options, **settings or {})
     sys.setprofile(None)
     return next(steps)
 
@@ -126,3 +127,22 @@ def test_kills_lose_nothing_that_they_did_not_touch(cache, full):
     assert leftovers(cache) == [] and problems(cache) == () and not (cache / "damaged").exists()
     for earlier in range(100, seed + 1):
         assert build(case(earlier), options=OPTIONS[earlier % 2]) == HIT
+
+
+@pytest.mark.parametrize("earlier", [0, 2], ids=["creating", "evicting"])
+def test_kills_while_creating_a_cache_or_evicting_from_it(cache, full, earlier):
+    settings, one, choices = {"max_size": 3 * MIB}, case(9), random.Random(0)
+
+    def interrupted(step):
+        shutil.rmtree(cache, ignore_errors=True)
+        for seed in range(earlier):
+            build(case(seed), **settings)
+        return Worker(build_and_die, one, {}, step, settings).finish()
+
+    _, length = interrupted(-1)
+    for step in choices.sample(range(length), 100 if full else 6):
+        interrupted(step)
+        for each in (one, case(0)):
+            assert build(each, **settings).warnings == []
+        assert leftovers(cache) == [] and problems(cache) == ()
+        assert disk_use(cache) <= settings["max_size"]

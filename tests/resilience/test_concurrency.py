@@ -8,7 +8,7 @@ import pytest
 import buildcache
 from buildcache.engines.onnxruntime import OnnxRuntime
 from buildcache.store import Store
-from tests.resilience.kit import BUILT, HIT, Built, Worker, build, case, leftovers, problems
+from tests.resilience.kit import BUILT, HIT, Built, Worker, build, case, leftovers, load, problems
 
 
 @pytest.fixture
@@ -66,16 +66,25 @@ def test_sixteen_processes_on_a_missing_folder_compile_once(tmp_path, compiled, 
         assert leftovers(cache) == [] and problems(cache) == ()
 
 
-def test_processes_that_find_a_destroyed_database_set_it_aside_once(cache):
-    one = case()
-    build(one)
+def test_processes_that_find_a_destroyed_database_share_one_salvage(cache, monkeypatch):
+    one, real = case(), Store.recover
+    build(one, pin=True)
     with (cache / "cache.db").open("r+b") as file:
         file.write(bytes(100))
     gun, trigger = os.pipe()
-    workers = [Worker(lambda: os.read(gun, 1) and build(one)) for _ in range(8)]
+    arrivals, arrive = os.pipe()
+
+    def together(store):
+        os.write(arrive, b".")
+        os.read(gun, 1)
+        real(store)
+
+    monkeypatch.setattr(Store, "recover", together)
+    workers = [Worker(use, one) for use in (build, load) * 4]
+    os.close(arrive)
+    assert all(os.read(arrivals, 1) for _ in workers)
     os.write(trigger, bytes(8))
-    results = [Built(*worker.result()) for worker in workers]
-    assert sum(result.compiled for result in results) <= 1
+    assert {Built(*worker.result()).outcome for worker in workers} == {"hit"}
     assert len(list(cache.glob("damaged/*"))) == 1 and build(one) == HIT
 
 

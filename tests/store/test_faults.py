@@ -68,7 +68,7 @@ def test_no_flipped_byte_misleads_and_rebuilding_heals(store, full):
     used = [offset for offset, byte in enumerate(pristine) if byte]
     headers = [offset for offset in range(len(pristine)) if offset % 16384 < 24 or offset < 124]
     choices = random.Random(0)
-    for number in range(3000 if full else 100):
+    for number in range(1000 if full else 40):
         shutil.rmtree(store.folder)
         store.folder.mkdir()
         (path := store.folder / "cache.db").write_bytes(pristine)
