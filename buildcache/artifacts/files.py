@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -133,15 +134,10 @@ def _load(call: Call, key: str, use: Callable[[Entry, list[Member]], _Result]) -
         finish(call)
         return result
 
-    try:
-        return load_stored()
-    except CacheFault:
-        if call.context.remote is None:
-            raise
-        with faults.contained():
-            raise
-        if not call.fetch(lambda remote: remote.fetch_key(store, key)):
-            raise
-    except CacheMiss:
-        call.fetch(lambda remote: remote.fetch_key(store, key))
+    for _ in range(2):  # The first try may run into damage, which is then repaired.
+        with suppress(CacheMiss), faults.contained():
+            return load_stored()
+    damaged = bool(faults.causes)
+    if not call.fetch(lambda remote: remote.fetch_key(store, key)) and damaged:
+        raise CacheFault(faults.causes[0])
     return load_stored()

@@ -21,7 +21,7 @@ def summary(listed: Listed) -> dict[str, Any]:
 def describe(store: Store, name: str) -> list[dict[str, Any]]:
     """All about the entries of a graph key, last used first, or the one with a fingerprint."""
     wanted = store.fingerprints([name])
-    listed = {one.entry.fingerprint: one for one in store.listing()}
+    listed = {one.entry.fingerprint: one for one in store.listing(wanted)}
     found = [listed[fingerprint] for fingerprint in wanted if fingerprint in listed]
     if not found:
         raise CacheMiss(f"'{name}' is no longer in the cache")

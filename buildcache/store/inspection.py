@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from sqlite3 import Connection
 
 from sqlalchemy import bindparam, func, select
@@ -53,7 +53,7 @@ _TOTALS = select(
 )
 
 
-def listing(database: Database) -> list[Listed]:
+def listing(database: Database, only: Container[str] | None = None) -> list[Listed]:
     with database.snapshot() as connection:
         if connection is None:
             return []
@@ -64,6 +64,8 @@ def listing(database: Database) -> list[Listed]:
         found = []
         for sealed, pinned, created, last_used, hits in run(connection, _ENTRIES):
             entry = rows.open_entry(sealed)
+            if only is not None and entry.fingerprint not in only:
+                continue
             nodes = links.below([f"entry:{entry.fingerprint}"])
             sizes = [run(connection, _BLOB_SIZE, id=blob) for blob in ids("blob", nodes)]
             found.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -117,11 +117,11 @@ class Store(Index):
 
         recover(self.budget)
 
-    def listing(self) -> list[Listed]:
-        """Every entry, last used first."""
+    def listing(self, only: Container[str] | None = None) -> list[Listed]:
+        """Every entry, or only those with some fingerprints, last used first."""
         from buildcache.store.inspection import listing
 
-        return listing(self.database)
+        return listing(self.database, only)
 
     def resolve(self, name: str) -> list[Entry]:
         """The entries of a graph key, last used first, or the one with a fingerprint prefix."""

@@ -202,3 +202,11 @@ def test_a_network_file_system_gets_a_warning(tmp_path, monkeypatch, kind, count
         built = build(case(), tmp_path / "my share" / "cache")
         assert built.outcome == outcome
         assert ["remote=" in warning for warning in built.warnings] == [True] * count
+
+
+def test_a_saved_file_is_recovered_from_a_destroyed_header(cache):
+    with buildcache.Session() as session:
+        session.save_bytes(b"the only copy", key="k")
+    RECOVERABLE["header"](cache / "cache.db")
+    with buildcache.Session() as session, pytest.warns(buildcache.BuildCacheWarning):
+        assert session.load_bytes("k") == b"the only copy"
