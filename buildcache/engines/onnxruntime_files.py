@@ -1,7 +1,7 @@
 """Edits the optimised model that onnxruntime saves. Only a compile imports this."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -25,6 +25,8 @@ def read_saved(path: Path, data: Path) -> tuple[onnx.ModelProto, list[Span]]:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
         raise OSError("onnxruntime saved only a part of the model") from None
+    _drop_repeated_constants(model.graph)
+    _rename_shadows(model.graph, {})
     size = data.stat().st_size if data.exists() else 0
     spans = set()
     for tensor in _tensors(model.graph):
@@ -71,6 +73,34 @@ def declare_constant(model: onnx.ModelProto, names: Collection[str]) -> None:
 
 def operator_counts(model: onnx.ModelProto) -> dict[str, int]:
     return dict(Counter(node.op_type for node in model.graph.node).most_common())
+
+
+def _drop_repeated_constants(graph: onnx.GraphProto) -> None:
+    """onnxruntime can save a nested graph's Constant both as a node and as an initializer."""
+    saved = {tensor.name for tensor in graph.initializer}
+    for index, node in reversed(list(enumerate(graph.node))):
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _drop_repeated_constants(attribute.g)
+        if node.op_type == "Constant" and node.output[0] in saved:
+            del graph.node[index]
+
+
+def _rename_shadows(graph: onnx.GraphProto, outer: Mapping[str, str]) -> None:
+    """onnxruntime's inliner can give a subgraph's value an outer name, which its loader refuses."""
+    given = [port.name for port in graph.input] + [tensor.name for tensor in graph.initializer]
+    scope = {**outer, **{name: name for name in given}}
+    for name in filter(None, (name for node in graph.node for name in node.output)):
+        scope[name] = f"{outer[name]}/buildcache.inner" if name in outer else name
+    for node in graph.node:
+        if outer:
+            node.input[:] = [scope.get(name, name) for name in node.input]
+            node.output[:] = [scope.get(name, name) for name in node.output]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename_shadows(attribute.g, scope)
+    for port in (*graph.output, *graph.value_info):
+        port.name = scope.get(port.name, port.name)
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -54,6 +54,12 @@ def test_openvino_agrees(partition, weights, full):
         check(model, feeds, tolerance=1e-4, **options)
 
 
+@pytest.mark.parametrize(("seed", "partition"), [(75, "whole"), (115, "blocks"), (213, "nodes")])
+def test_graphs_that_onnxruntime_saves_with_a_name_defined_twice(seed, partition):
+    for outcome in ("built", "hit"):
+        check(*random_model(seed), outcome, partition=partition)
+
+
 def test_iree_agrees_on_graphs_with_no_loop(full):
     """IREE refuses most of these loops, whose state is declared with an open dimension."""
     modes = (
