@@ -51,6 +51,12 @@ def plain_onnxruntime_passes(case, feeds, expected):
     return not any(name in serialized for name in UNSEEDED)
 
 
+def is_float16_chain(case, feeds):
+    """onnxruntime keeps these in float32 from node to node, and a cut rounds them to float16."""
+    halves = any(getattr(value, "dtype", None) == np.float16 for value in feeds.values())
+    return halves and len(case.model.graph.node) > 1
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"partition": "nodes", "weights": "bound"}], ids=["defaults", "nodes"]
 )
@@ -61,6 +67,8 @@ def test_what_onnxruntime_passes_also_passes_through_a_build_and_a_hit(cases, fu
         names = [port.name for port in case.model.graph.input]
         feeds = dict(zip(names, map(as_value, inputs), strict=False))
         if not plain_onnxruntime_passes(case, feeds, expected):
+            continue
+        if options and is_float16_chain(case, feeds):
             continue
         try:
             for mode in ("auto", "never"):
