@@ -36,7 +36,9 @@ def lift_large_literals(graph: ir.Graph) -> None:
 
 def literal_of(node: ir.Node) -> onnx_ir.TensorProtocol | None:
     if node.op_type == "Constant" and "value" in node.attributes and may_fold(node):
-        return node.attributes["value"].as_tensor()
+        # as_tensor() checks a protocol, which takes longer than reading the node did.
+        value = node.attributes["value"]
+        return value.value if value.type is onnx_ir.AttributeType.TENSOR else None
     return None
 
 

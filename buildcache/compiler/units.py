@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import onnx
-
 from buildcache import ir
 from buildcache.compiler import types
 from buildcache.compiler.inference import inferred_ranges
 from buildcache.compiler.weights import WeightDigests, weights_of
 from buildcache.digests import digest
 from buildcache.engines import Region
+from buildcache.errors import ModelError
+from buildcache.ir._files import MAX_EMBEDDED_BYTES, with_external_data
 from buildcache.ir._fingerprint import structure
 from buildcache.ir._order import operands
 from buildcache.kernels.descriptor import Descriptor, Shape
 
-# Protobuf stops at 2 GiB, and the graph needs room beside the weights.
-_MAX_EMBEDDED_BYTES = 3 << 29
+# Weights inside a model are copied four times on their way to the engine.
+_WORTH_A_FILE = 16 << 20
 
 
 class Unit(NamedTuple):
@@ -48,10 +48,12 @@ class UnitMaker:
         """The graph as its author declared it, which is how the engine alone would get it."""
         graph = self._model.graph
         nodes = list(graph)
-        bindable = self._bindable()
-        weights = [value for value in _operands(ir.canonical_order(graph)) if value in bindable]
         inputs, outputs = list(graph.inputs), list(graph.outputs)
-        region = self._region(nodes, inputs, weights, outputs, keep_defaults=not self._bind)
+        region, weights = self._model, []
+        if self._bind:
+            bindable = self._bindable()
+            weights = [value for value in _operands(ir.canonical_order(graph)) if value in bindable]
+            region = self._region(nodes, inputs, weights, outputs)
         ports = list(region.graph.inputs[: len(inputs)])
         descriptor = self._describe(region, ports, ranges, len(weights), names, alone=True)
         return Unit(nodes, inputs, weights, outputs, descriptor)
@@ -78,7 +80,7 @@ class UnitMaker:
         used = [value for value in _operands(nodes) if value.producer() not in inside]
         inputs = [value for value in used if not types.is_constant(value)]
         weights = [value for value in used if value in bindable]
-        region = self._region(nodes, inputs, weights, outputs, keep_defaults=False)
+        region = self._region(nodes, inputs, weights, outputs)
         for node in region.graph:
             for value in node.outputs:
                 if not value.is_graph_output():
@@ -95,16 +97,24 @@ class UnitMaker:
         descriptor = self._describe(region, ports, ranges, len(weights), serial, alone=False)
         return Unit(nodes, inputs, weights, outputs, descriptor)
 
-    def for_engine(self, descriptor: Descriptor, new_folder: Callable[[], Path]) -> Region:
+    def for_engine(
+        self, descriptor: Descriptor, new_folder: Callable[[], Path], *, prefer_file: bool
+    ) -> Region:
         model, bound, alone = self._regions[descriptor]
         ir.dump_stage(model, "region")
         ranges = descriptor.shapes[: len(model.graph.inputs) - bound]
         tensors = (value.const_value for value in model.graph.initializers.values())
-        if sum(one.nbytes for one in tensors if one) <= _MAX_EMBEDDED_BYTES:
-            return Region(ir.to_proto(model), bound, ranges, None, alone)
-        path = new_folder() / "region.onnx"
-        ir.save(model, path, external_data=True)
-        return Region(onnx.load(path, load_external_data=False), bound, ranges, path.parent, alone)
+        size = sum(one.nbytes for one in tensors if one)
+        if size > (_WORTH_A_FILE if prefer_file else MAX_EMBEDDED_BYTES):
+            try:
+                folder = new_folder()
+                with (folder / "weights").open("wb") as file:
+                    proto = with_external_data(model, file, "weights")
+                return Region(proto, bound, ranges, folder, alone)
+            except OSError as error:
+                if size > MAX_EMBEDDED_BYTES:
+                    raise ModelError(f"there is no room for the model's weights: {error}") from None
+        return Region(ir.to_proto(model), bound, ranges, None, alone)
 
     def _bindable(self) -> set[ir.Value]:
         return weights_of(self._model) if self._bind else set()
@@ -115,12 +125,10 @@ class UnitMaker:
         inputs: Sequence[ir.Value],
         weights: Sequence[ir.Value],
         outputs: Sequence[ir.Value],
-        *,
-        keep_defaults: bool,
     ) -> ir.Model:
         region = ir.copy_region(self._model, nodes, [*inputs, *weights], outputs)
         for value, twin in zip(inputs, region.graph.inputs, strict=False):
-            if value.is_initializer() and (keep_defaults or not has_bound_default(value)):
+            if value.is_initializer() and not has_bound_default(value):
                 twin.const_value = value.const_value
                 region.graph.register_initializer(twin)
         return region

@@ -33,6 +33,7 @@ _BINDABLE_TYPES = frozenset(
 class OnnxRuntime(Engine):
     name = "onnxruntime"
     full_onnx = True
+    maps_external_data = True
     in_place_ops = frozenset(
         {
             *("Abs", "Add", "Ceil", "Div", "Exp", "Floor", "LeakyRelu", "Log", "Mul", "Neg"),

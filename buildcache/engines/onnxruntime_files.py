@@ -11,6 +11,9 @@ from buildcache.spans import Span
 
 # Smaller data goes into the model, which saves a file, a map and a checksum at each load.
 _INLINE_BYTES = 256 << 10
+# onnxruntime saves a long list of sizes in the file, where its shape inference cannot read it.
+_INLINE_INDICES = 64 << 10
+_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _FLOAT_WIDTHS: dict[int, int] = {
     onnx.TensorProto.FLOAT16: 2,
     onnx.TensorProto.BFLOAT16: 2,
@@ -40,7 +43,8 @@ def read_saved(path: Path, data: Path) -> tuple[onnx.ModelProto, list[Span]]:
         )
         if span.offset + span.length > size:
             raise OSError("onnxruntime saved only a part of the weights")
-        if size >= _INLINE_BYTES:
+        may_decide_shapes = tensor.data_type in _INDEX_TYPES and span.length < _INLINE_INDICES
+        if size >= _INLINE_BYTES and not may_decide_shapes:
             spans.add(span)
             continue
         with data.open("rb") as file:

@@ -44,7 +44,7 @@ class Region(NamedTuple):
     ranges: Sequence[Sequence[Range] | None] = ()
     """The bounds of each dimension of each input; None, or left out, where nothing is known."""
     data_folder: Path | None = None
-    """Where the model's external data is. Only a model too large for protobuf has any."""
+    """Where the model's external data is. See `Engine.maps_external_data`."""
     alone: bool = True
     """Whether it is the whole graph. If not, its kernel takes turns with others on the CPU."""
 
@@ -90,6 +90,9 @@ class Engine(ABC):
     """Whether bounded dimensions make a better kernel than unlimited ones."""
     parallel_compiles: ClassVar[bool] = False
     """Whether compiling distinct regions on several threads is safe and pays."""
+    maps_external_data: ClassVar[bool] = False
+    """Whether large weights are best given as external data. If not, only a region too large for
+    protobuf has any."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = dict(options)

@@ -1,8 +1,8 @@
-"""Overlaps hashing and checking with an engine's import."""
+"""Overlaps work that releases the GIL, such as hashing or prepacking, with other work."""
 
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -21,11 +21,14 @@ class Background(Generic[T]):
         except BaseException as error:
             self._error = error
 
-    def wait(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._thread.join()
 
     def result(self) -> T:
-        self.wait()
+        self._thread.join()
         if self._error is not None:
             raise self._error
         return self._result

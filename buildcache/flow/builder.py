@@ -169,7 +169,8 @@ class Builder:
             return None
 
     def _compile(self, plan: Plan, descriptor: Descriptor, folder: Path | None) -> Compiled:
-        region = plan.maker.for_engine(descriptor, self.scratch.new_folder)
+        prefer_file = self.engine.maps_external_data and folder is not None
+        region = plan.maker.for_engine(descriptor, self.scratch.new_folder, prefer_file=prefer_file)
         try:
             return Compiled(descriptor, self.engine.compile(region, folder))
         except OSError as error:

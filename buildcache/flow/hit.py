@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from buildcache.digests import digest
@@ -12,6 +13,7 @@ from buildcache.errors import CacheFault, CacheMiss, EngineError, UsageError
 from buildcache.flow import lookup
 from buildcache.flow.background import Background
 from buildcache.flow.call import Call
+from buildcache.flow.garbage import rare_collections
 from buildcache.flow.lookup import Candidate, Contents
 from buildcache.keys.fingerprint import differences, machine_parts, suits
 from buildcache.keys.request import Request
@@ -26,12 +28,9 @@ if TYPE_CHECKING:
 def build(call: Call, source: Source, request: Request, new_engine: Callable[[], Engine]) -> Model:
     store, wanted = call.context.store, request.digest
     may_hit = call.compile != "always" and call.faults.may_read
-    search = Background(lambda: _search(store, source, wanted) if may_hit else ([], None))
-    try:
+    with Background(lambda: _search(store, source, wanted) if may_hit else ([], None)) as search:
         call.engine = new_engine()
         import buildcache.flow.linking  # noqa: F401  (while the search goes on)
-    finally:
-        search.wait()
     model = None
     with call.faults.contained():
         model = _first_suitable(call, *search.result())
@@ -42,9 +41,10 @@ def build(call: Call, source: Source, request: Request, new_engine: Callable[[],
                 with call.faults.contained():
                     model = _first_suitable(call, lookup.candidates(store, source, wanted), None)
             if model is None:
-                from buildcache.flow.miss import build_from_source
+                with rare_collections():
+                    from buildcache.flow.miss import build_from_source
 
-                model = build_from_source(call, source, request)
+                    model = build_from_source(call, source, request)
     if call.faults.may_write:
         source.remember_times()
     call.close()
@@ -121,16 +121,13 @@ def _load_stored(
         if engine_name not in (None, name):
             refusal = [f"engine: {name} → {engine_name}"]
         if not refusal:
-            reading = Background(lambda entry=entry: lookup.read_contents(store, entry))  # type: ignore[misc]
-            try:
-                call.engine = create_engine(
-                    name, json.loads(entry.parts["options"])["engine_options"]
-                )
-                refusal = differences(entry.parts, machine_parts(call.engine))
-            except (EngineError, UsageError) as error:
-                refusal = [str(error)]
-            finally:
-                reading.wait()
+            with Background(partial(lookup.read_contents, store, entry)) as reading:
+                try:
+                    options = json.loads(entry.parts["options"])["engine_options"]
+                    call.engine = create_engine(name, options)
+                    refusal = differences(entry.parts, machine_parts(call.engine))
+                except (EngineError, UsageError) as error:
+                    refusal = [str(error)]
             if not refusal:
                 call.damaged = entry.fingerprint  # until it has loaded
                 return _serve(call, candidate, reading.result())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from buildcache.engines import Binary, Engine
 from buildcache.errors import CacheFault, EngineError
 from buildcache.faults import Faults
+from buildcache.flow.background import Background
 from buildcache.flow.context import Context
 from buildcache.flow.lookup import prepacked_tag
 from buildcache.kernels.memory import Compiled
@@ -33,21 +34,24 @@ def publish(
     """Complete `entry` with the builder's root model, weights and kernels."""
     store, root = builder.context.store, builder.root
     builder.context.progress("Storing")
-    prepacked = {
-        digest: packed
-        for digest, kernel in builder.kernels.items()
-        if kernel.put_data is None
-        and (packed := _prepack(builder.engine, kernel.binary, builder.scratch.new_folder))
-    }
-    with store.writer() as writer:
-        rows = [
-            _put_kernel(writer, kernel, keep=digest not in prepacked)
-            for digest, kernel in builder.kernels.items()
-        ]
+    own = {key: one.binary for key, one in builder.kernels.items() if one.put_data is None}
+    prepacking = Background(
+        lambda: {
+            key: _prepack(builder.engine, binary, builder.scratch.new_folder)
+            for key, binary in own.items()
+        }
+    )
+    with prepacking, store.writer() as writer:
+        rows = [_put_kernel(writer, kernel) for kernel in builder.kernels.values()]
         blobs = {"root": writer.put_bytes(root.SerializeToString(deterministic=True))}
         if root.segment_size:
             pieces = (Piece(*piece) for piece in builder.segment.pieces())
             blobs["weights"] = writer.put_pieces(root.segment_size, pieces)
+        prepacked = prepacking.result()
+        for row in rows:
+            path = own[row.digest].data if row.digest in own else None
+            if row.data and path and not prepacked[row.digest]:
+                writer.keep_unpacked(row.data, path)
         kernels = sorted({task.kernel for one in root.sub_models for task in one.tasks})
         entry = entry._replace(blobs=blobs, kernels=tuple(kernels))
         binding = _with_details(writer, *source) if source else None
@@ -93,13 +97,13 @@ def _with_details(writer: Writer, binding: Binding, details: Details) -> Binding
     return binding._replace(details=writer.put_bytes(details.SerializeToString(deterministic=True)))
 
 
-def _put_kernel(writer: Writer, kernel: Compiled, *, keep: bool) -> StoredKernel:
+def _put_kernel(writer: Writer, kernel: Compiled) -> StoredKernel:
     descriptor, binary = kernel.descriptor, kernel.binary
     data = None
     if kernel.put_data is not None:
         data = kernel.put_data(writer)
     elif binary.data is not None:
-        data = writer.put_file(binary.data, binary.tensors, keep=keep)
+        data = writer.put_file(binary.data, binary.tensors)
     code = writer.put_bytes(binary.code)
     described = (descriptor.digest, descriptor.family, descriptor.ranged, descriptor.encode())
     return StoredKernel(*described, code, data, dict(binary.info))

@@ -29,9 +29,10 @@ Source: TypeAlias = (
 )
 
 # Protobuf stops at 2 GiB, and the graph needs room beside the weights.
-_MAX_EMBEDDED_BYTES = 3 << 29
+MAX_EMBEDDED_BYTES = 3 << 29
 # Shape inference cannot read external tensors, and the ones that it needs are small.
 _MIN_EXTERNAL_BYTES = 1024
+_MIN_EXTERNAL_INDICES = {DataType.INT32: 64 << 10, DataType.INT64: 64 << 10}
 _EXTERNAL_ALIGNMENT = 4096
 _TEXT_SUFFIXES = (".txt", ".textproto", ".txtpb", ".pbtxt")
 
@@ -74,7 +75,7 @@ def save(
     path = Path(path)
     if external_data is None:
         tensors = (value.const_value for value in model.graph.initializers.values())
-        external_data = sum(t.nbytes for t in tensors if t is not None) > _MAX_EMBEDDED_BYTES
+        external_data = sum(t.nbytes for t in tensors if t is not None) > MAX_EMBEDDED_BYTES
     with ExitStack() as files:
         file = files.enter_context(replacing(path))
         if not weights:
@@ -82,7 +83,7 @@ def save(
         elif external_data:
             data_path = path.with_name(f"{path.name}.data")
             data_file = files.enter_context(replacing(data_path))
-            proto = _with_external_data(model, data_file, data_path.name)
+            proto = with_external_data(model, data_file, data_path.name)
         else:
             proto = serialize(model, embed_weight)
         if path.suffix in _TEXT_SUFFIXES:
@@ -107,10 +108,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise ModelError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _with_external_data(model: Model, file: BinaryIO, location: str) -> onnx.ModelProto:
+def with_external_data(model: Model, file: BinaryIO, location: str) -> onnx.ModelProto:
     def write(value: Value, proto: onnx.TensorProto) -> None:
         dtype, dims = stored_type(value)
-        is_small = dtype is DataType.STRING or byte_size(dtype, dims) < _MIN_EXTERNAL_BYTES
+        least = _MIN_EXTERNAL_INDICES.get(dtype, _MIN_EXTERNAL_BYTES)
+        is_small = dtype is DataType.STRING or byte_size(dtype, dims) < least
         if is_small or value.const_value is None:
             embed_weight(value, proto)
             return

@@ -73,9 +73,7 @@ class Writer:
         """Store tensors, given in order of offset, with zeros between them."""
         return self._put(size, chunking.cut_pieces(size, pieces))
 
-    def put_file(self, path: Path, spans: Iterable[Span] = (), keep: bool = False) -> str:
-        """Store a file. With `keep` it is given to the store, as the blob's unpacked file."""
-
+    def put_file(self, path: Path, spans: Iterable[Span] = ()) -> str:
         def read(offset: int, length: int) -> bytes:
             data = os.pread(file.fileno(), length, offset)
             if len(data) != length:
@@ -85,18 +83,19 @@ class Writer:
         try:
             with open(path, "rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
-                blob = self._put(size, chunking.cut_content(read, size, spans))
+                return self._put(size, chunking.cut_content(read, size, spans))
         except OSError as error:
             raise CacheFault(f"cannot store {path}: {one_line(error)}") from error
-        if keep:
-            staged = self._scratch / blob
-            try:
-                staged.mkdir(exist_ok=True)
-                folders.move(Path(path), staged / "data")
-            except OSError:  # It can be unpacked when it is needed.
-                with self._database.guard():
-                    folders.remove(staged)
-        return blob
+
+    def keep_unpacked(self, blob: str, path: Path) -> None:
+        """Take over the file that a blob was put from, as its unpacked file."""
+        staged = self._scratch / blob
+        try:
+            staged.mkdir(exist_ok=True)
+            folders.move(path, staged / "data")
+        except OSError:  # It can be unpacked when it is needed.
+            with self._database.guard():
+                folders.remove(staged)
 
     def copy_blobs(self, source: BlobSource, blobs: Iterable[str]) -> list[int]:
         """Copy blobs under the same ids. Returns the stored size of each chunk that was missing."""

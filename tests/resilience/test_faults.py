@@ -128,6 +128,17 @@ def test_a_limit_on_file_size_costs_one_warning(cache, limit, exists):
     assert problems(cache) == () and leftovers(cache) == []
 
 
+def test_weights_with_no_room_for_their_file_reach_the_engine_in_memory(cache):
+    huge = case(1, width=2304)
+
+    def work():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        return build(huge)
+
+    outcome, _, [_] = Built(*Worker(work).result())
+    assert outcome == "uncached" and leftovers(cache) == []
+
+
 def test_a_disk_that_fills_at_any_point_costs_one_warning(tmp_path):
     code = """
         import json, shutil

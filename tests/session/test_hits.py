@@ -1,5 +1,6 @@
 """What hits, and what must not."""
 
+import gc
 import mmap
 import os
 import shutil
@@ -242,3 +243,24 @@ def test_external_data_that_changes_during_a_build_is_not_stored(tmp_path, monke
         assert build(path).report.outcome == "uncached"
     monkeypatch.setattr(OnnxRuntime, "compile", real)
     check(path, X, "built")
+
+
+@pytest.mark.parametrize("width", [300, 2304], ids=["embedded weights", "weights in a file"])
+def test_a_long_list_of_sizes_stays_where_shape_inference_can_read_it(width):
+    parts = [f"s{n}" for n in range(width // 2)]
+    model = parse(
+        f"g (float[1, {width}] x) => (float[1, 2] y) {{ h = MatMul(x, w) "
+        f"{', '.join(parts)} = Split<axis=1>(h, sizes) y = Add(s0, {parts[-1]}) }}",
+        w=random(width, width),
+        sizes=np.full(len(parts), 2, np.int64),
+    )
+    for outcome in ("built", "hit"):
+        check(model, {"x": random(1, width)}, outcome)
+
+
+def test_a_build_leaves_the_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    assert build(mlp()).report.outcome == "built"
+    with pytest.raises(buildcache.ModelError):
+        build(b"not a model")
+    assert gc.get_threshold() == before

@@ -56,7 +56,8 @@ def test_a_kept_file_becomes_the_unpacked_one(store, tmp_path):
     (path := tmp_path / "ours").write_bytes(DATA)
     inode = path.stat().st_ino
     with store.writer() as writer:
-        blob = writer.put_file(path, keep=True)
+        blob = writer.put_file(path)
+        writer.keep_unpacked(blob, path)
         assert not store.is_unpacked(blob)
         writer.publish(Entry(fingerprint("a"), "file", "a", {}, {"file": blob}))
     assert store.unpacked(blob).stat().st_ino == inode
