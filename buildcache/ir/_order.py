@@ -60,18 +60,6 @@ def successors(node: Node) -> list[Node]:
     return list(dict.fromkeys((*direct, *control_successors(node))))
 
 
-def ancestors(nodes: Iterable[Node]) -> set[Node]:
-    """These nodes, and all that they wait for."""
-    found = set(nodes)
-    pending = list(found)
-    while pending:
-        for before in predecessors(pending.pop()):
-            if before not in found:
-                found.add(before)
-                pending.append(before)
-    return found
-
-
 def post_order(roots: Iterable[Node], before: Callable[[Node], Iterable[Node]]) -> list[Node]:
     """Depth first from each root in turn, on a stack of our own, as chains can be very long."""
     order: list[Node] = []

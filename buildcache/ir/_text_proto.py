@@ -17,5 +17,5 @@ def parse_text(
         text = str(data, "utf-8-sig")
         return text_format.Parse(text, message, allow_unknown_field=allow_unknown_field)
     except (text_format.ParseError, ValueError, RecursionError) as error:
-        cause = ascii(str(error))[1:-1][:160]
+        cause = str(error)[:160].encode("unicode_escape").decode()
         raise ModelError(f"{label} is a truncated or damaged text dump: {cause}") from None
