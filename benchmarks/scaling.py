@@ -11,6 +11,7 @@ from benchmarks.measure import Bench, seconds
 from benchmarks.workloads import Workload
 from buildcache import ir
 from buildcache.compiler import regions
+from buildcache.compiler.weights import weights_of
 from buildcache.digests import digest
 from buildcache.faults import Faults
 from buildcache.kernels.cache import KernelCache
@@ -90,7 +91,8 @@ def graphs(bench: Bench) -> None:
         model = ir.load(path)
         ir.sort(model.graph)
         ir.fingerprint(model)
-        assert len(regions.cut_blocks(regions.live_order(model.graph), lambda _value: True)) > 1
+        order = regions.live_order(model.graph)
+        assert len(regions.cut_blocks(order, lambda _value: True, weights_of(model))) > 1
 
     contenders = {}
     for nodes in (10_000, 100_000):
