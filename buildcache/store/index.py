@@ -30,7 +30,7 @@ _KEY_POINTS_TO = """
 _KERNEL = "SELECT sealed FROM kernels WHERE digest = ?"
 _RANGED_KERNELS = "SELECT sealed FROM kernels WHERE family = ? AND ranged = 1"
 _MANIFEST = "SELECT manifest FROM blobs WHERE id = ?"
-_CHUNK = "SELECT data FROM chunks WHERE digest = ?"
+_CHUNK_ROW = "SELECT rowid FROM chunks WHERE digest = ? AND typeof(data) = 'blob'"
 _MEMO = "SELECT sealed FROM memos WHERE digest = ?"
 
 _STAMP_BINDING = """
@@ -192,8 +192,12 @@ def stored_entry(connection: Connection, fingerprint: str) -> Entry | None:
 
 
 def stored_chunk(connection: Connection, digest: str) -> bytes | None:
-    found = connection.execute(_CHUNK, (digest,)).fetchall()
-    return found[0][0] if found and isinstance(found[0][0], bytes) else None
+    """Read as a blob, which spares the copy that a selected column costs under the GIL."""
+    found = connection.execute(_CHUNK_ROW, (digest,)).fetchall()
+    if not found:
+        return None
+    with connection.blobopen("chunks", "data", found[0][0], readonly=True) as blob:
+        return blob.read()
 
 
 def point_key(connection: Connection, key: str, source: str) -> None:
