@@ -55,11 +55,9 @@ def read_details(store: Store, binding: Binding) -> Details:
 
 
 def read_contents(store: Store, entry: Entry) -> Contents:
-    root = read_root(store, entry)
-    needed = {task.kernel for sub_model in root.sub_models for task in sub_model.tasks}
-    rows = store.kernels(needed)
-    if len(rows) < len(needed):
-        raise CacheFault(f"a kernel of entry {entry.fingerprint[:12]} is missing")
+    root, rows = read_root(store, entry), store.kernels_of(entry)
+    if any(task.kernel not in rows for one in root.sub_models for task in one.tasks):
+        raise CacheFault(f"entry {entry.fingerprint[:12]} lacks a kernel that its tasks need")
     binaries = {key: _read_binary(store, row) for key, row in rows.items()}
     return Contents(root, binaries, read_weights(store, entry))
 

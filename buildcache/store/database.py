@@ -40,7 +40,8 @@ class Database:
         return (
             not self._read_only
             and os.access(folders.nearest_folder(self.folder), os.W_OK | os.X_OK)
-            and (os.access(self.path, os.W_OK) or not os.path.exists(self.path))
+            # In this order, since another process may be creating it.
+            and (not os.path.exists(self.path) or os.access(self.path, os.W_OK))
         )
 
     @contextmanager

@@ -108,6 +108,14 @@ class Index(BlobSource):
                     rows.expect(found[digest].digest == digest, "kernels")
         return found
 
+    def kernels_of(self, entry: Entry) -> dict[str, StoredKernel]:
+        """All of an entry's kernels. It keeps them alive, so a missing one points to damage."""
+        with self.database.guard():
+            found = self.kernels(entry.kernels)
+            if missing := set(entry.kernels) - found.keys():
+                raise Damaged(f"kernel {min(missing)[:12]} is no longer in the cache")
+            return found
+
     def ranged_kernels(self, family: str) -> list[StoredKernel]:
         with self.database.guard():
             sealed_rows = self.database.query(_RANGED_KERNELS, (family,))
@@ -152,9 +160,14 @@ class Index(BlobSource):
             # What the key loads is changing, and that must be neither skipped nor lost.
             with self.database.transaction(flush=True) as connection:
                 _record_hit(connection, binding, key, seconds_saved)
-        else:
-            with suppress(CacheFault), self.database.transaction(wait=_BRIEF_WAIT) as connection:
+            return
+        try:
+            with self.database.transaction(wait=_BRIEF_WAIT) as connection:
                 _record_hit(connection, binding, None, seconds_saved)
+        except Damaged:  # Unlike a busy or full cache, this would stop every later record too.
+            raise
+        except CacheFault:
+            pass
 
     def forget_key(self, key: str) -> None:
         """Make a graph key point nowhere. Its entries stay, with their pins."""

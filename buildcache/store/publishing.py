@@ -6,8 +6,9 @@ from sqlite3 import Connection
 
 from sqlalchemy import select, update
 
-from buildcache.errors import CacheFault, UsageError
+from buildcache.errors import UsageError
 from buildcache.store import index, rows
+from buildcache.store.faults import Damaged
 from buildcache.store.links import Links
 from buildcache.store.records import Binding, Entry, Parcel, StoredKernel
 from buildcache.store.schema import ID, bindings, blobs, entries, kernels, put, run
@@ -27,7 +28,7 @@ def publish(connection: Connection, links: Links, parcel: Parcel, writer: str) -
         raise UsageError("a binding must lead to the entry that it is published with")
     for blob in parcel.blobs():
         if not run(connection, _HAS_BLOB, id=blob):
-            raise CacheFault(f"blob {blob[:12]} is no longer in the cache")
+            raise Damaged(f"blob {blob[:12]} is no longer in the cache")
     # Held by the writer, nothing is collected while one row lets go of what the next one needs.
     listed = {digest for entry in parcel.entries for digest in entry.kernels}
     links.add(writer, [f"blob:{blob}" for blob in parcel.blobs()])
@@ -37,7 +38,7 @@ def publish(connection: Connection, links: Links, parcel: Parcel, writer: str) -
         _put_kernel(connection, links, kernel)
     for digest in listed:
         if not run(connection, _HAS_KERNEL, id=digest):
-            raise CacheFault(f"kernel {digest[:12]} is no longer in the cache")
+            raise Damaged(f"kernel {digest[:12]} is no longer in the cache")
     for binding in reversed(parcel.bindings):
         _put_binding(connection, binding)
     for entry in reversed(parcel.entries):

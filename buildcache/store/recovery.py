@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 from sqlite3 import Connection
 
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import bindparam, delete, false, select
 
 from buildcache.errors import CacheFault
 from buildcache.store import rows, schema
@@ -26,6 +26,7 @@ _DROP = {
     for table in SEALED_TABLES
 }
 _ENTRIES = select(schema.entries.c.fingerprint, schema.entries.c.sealed)
+_WRITE_NOTHING = delete(schema.counters).where(false())
 _LAYOUT = """
     SELECT m.name, c.name, c.type, c.pk FROM sqlite_master AS m, pragma_table_info(m.name) AS c
     UNION
@@ -72,7 +73,7 @@ def structural_damage(database: Database, *, thorough: bool) -> str | None:
                 [(verdict,)] = connection.execute("PRAGMA integrity_check(1)").fetchall()
                 if verdict != "ok":
                     return f"the cache database is damaged: {str(verdict).splitlines()[-1]}"
-        if thorough and database.writable:
+        if database.writable:
             _try_writing(database)
     except Damaged as damage:
         return str(damage)
@@ -82,8 +83,15 @@ def structural_damage(database: Database, *, thorough: bool) -> str | None:
 def _try_writing(database: Database) -> None:
     """A damaged header can allow reading and forbid writing. Being busy or full is no damage."""
     try:
-        with database.transaction(wait=0):
-            pass
+        with database.transaction(wait=0) as connection:
+            # Such a header lets a transaction begin, which a WAL that cannot be written does not.
+            try:
+                schema.run(connection, _WRITE_NOTHING)
+            except sqlite3.OperationalError as error:
+                refused = error.sqlite_errorcode == sqlite3.SQLITE_READONLY
+                if refused and os.access(database.path, os.W_OK):
+                    raise Damaged("the cache database is damaged: it forbids writing") from error
+                raise
     except Damaged:
         raise
     except CacheFault:

@@ -66,6 +66,14 @@ def test_load_recovers_the_only_copy_from_a_destroyed_header(cache, harm):
     assert (outcome, compiled) == ("hit", 0) and load(case()) == HIT
 
 
+def test_a_header_that_forbids_writing_serves_hits_and_is_mended_by_a_miss(cache):
+    build(case(0))
+    flip(cache / "cache.db", 18, 4)
+    assert build(case(0)) == HIT
+    assert len(build(case(1)).warnings) == 1
+    assert build(case(1)).warnings == [] and build(case(1)) == HIT and build(case(0)) == HIT
+
+
 @pytest.mark.parametrize("harm", DESTRUCTIVE)
 def test_load_of_what_is_lost_raises_and_names_the_damage(cache, harm):
     build(case(), pin=True)

@@ -55,7 +55,7 @@ def data_of(store, name):
     if (entry := store.entry(fingerprint(name))) is None:
         return None
     assert store.read(entry.blobs["root"]) == f"root of {name}".encode()
-    [kernel] = store.kernels(entry.kernels).values()
+    [kernel] = store.kernels_of(entry).values()
     return store.read(kernel.data)
 
 

@@ -1,7 +1,9 @@
+import itertools
 import os
 import random
 import shutil
 import sqlite3
+import time
 from contextlib import closing, suppress
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from buildcache.digests import digest
 from buildcache.errors import CacheFault
 from buildcache.store import Store
+from buildcache.store.schema import PAGE_SIZE
 from tests.store.kit import (
     MIB,
     add,
@@ -18,6 +21,7 @@ from tests.store.kit import (
     flip,
     flip_in_database,
     loaded_by,
+    mounted,
     names,
     noise,
     run,
@@ -60,13 +64,29 @@ def check_lookups(store):
                 assert store.unpacked(found.data).read_bytes() == noise(name, 3000)
 
 
-def test_no_flipped_byte_misleads_and_rebuilding_heals(store, full):
+def check_that_rebuilding_heals(folder):
+    with Store(folder) as hurt:
+        check_lookups(hurt)
+        for inspect in (hurt.listing, hurt.stats):
+            with suppress(CacheFault):
+                inspect()
+        hurt.recover()
+        try:
+            rebuild(hurt)
+        except CacheFault:  # Damage that only a write meets.
+            hurt.recover()
+            rebuild(hurt)
+
+
+def test_no_flipped_byte_misleads_and_rebuilding_heals(store, full, monkeypatch):
+    # The times in the rows decide which bytes are zero, and so which are chosen.
+    monkeypatch.setattr(time, "time_ns", itertools.count(1_800_000_000_123_456_789).__next__)
     populate(store)
     store.close()
     pristine = (store.folder / "cache.db").read_bytes()
     # Most of a small database is empty space, where a flip would test nothing.
     used = [offset for offset, byte in enumerate(pristine) if byte]
-    headers = [offset for offset in range(len(pristine)) if offset % 16384 < 24 or offset < 124]
+    headers = [offset for offset in range(len(pristine)) if offset % PAGE_SIZE < 24 or offset < 124]
     choices = random.Random(0)
     for number in range(1000 if full else 40):
         shutil.rmtree(store.folder)
@@ -75,17 +95,42 @@ def test_no_flipped_byte_misleads_and_rebuilding_heals(store, full):
         offset, mask = choices.choice(used if number % 3 else headers), 1 << choices.randrange(8)
         print("flip", offset, mask)
         flip(path, offset, mask)
-        with Store(store.folder) as hurt:
-            check_lookups(hurt)
-            for inspect in (hurt.listing, hurt.stats):
-                with suppress(CacheFault):
-                    inspect()
-            hurt.recover()
-            try:
-                rebuild(hurt)
-            except CacheFault:  # Damage that only a write meets.
-                hurt.recover()
-                rebuild(hurt)
+        check_that_rebuilding_heals(store.folder)
+
+
+@pytest.mark.parametrize(
+    ("tree", "place", "mask"),
+    [
+        # The kernel then seems to have no user, and is collected.
+        ("links_by_child", f"{digest('kernel', 'a')}entry:".encode(), 32),
+        ("sqlite_autoindex_kernels_1", 8, 1),
+        ("counters", 1, 16),
+        ("sqlite_master", 18, 4),
+    ],
+    ids=["links", "order of kernels", "counters", "write version"],
+)
+def test_damage_that_no_lookup_meets_is_healed_too(store, tree, place, mask):
+    populate(store)
+    store.close()
+    [(page,)] = sql(store, "SELECT rootpage FROM sqlite_master WHERE name = ?", tree) or [(1,)]
+    path, start = store.folder / "cache.db", (page - 1) * PAGE_SIZE
+    offset = start + place if isinstance(place, int) else path.read_bytes().index(place, start)
+    flip(path, offset, mask)
+    check_that_rebuilding_heals(store.folder)
+    assert len(set_aside(store)) == 1 and store.verify().problems == ()
+
+
+def test_a_wal_index_that_cannot_be_written_is_no_damage(store):
+    add(store, "a", key="k")
+    code = """
+        with Store(folder) as store:
+            store.record_hit(*store.bindings_of_key("k"))
+            store.recover()
+            print(store.stats().hits)
+    """
+    prefix = mounted('mount --bind -o ro "$0"', store.database.shared_memory)
+    assert run(code, store.folder, prefix=prefix) == "0"
+    assert loaded_by(store, "k") == "a" and not set_aside(store)
 
 
 def test_a_damaged_chunk_is_a_fault_until_it_is_put_again(store):
