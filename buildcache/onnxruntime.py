@@ -139,7 +139,8 @@ class InferenceSession(_ort.InferenceSession):  # type: ignore[misc]
             request, opened = session._request(engine_options=options), session._source(source)
             engine = _Engine(request.engine_options, settings, opened.main_digest)
             model = hit.build(session._call(None), opened, request, lambda: engine)
-        self.__dict__.update(vars(engine.session))
+        # The original is kept, since a forked child finds the native session through it.
+        self.__dict__.update(vars(engine.session), _original=engine.session)
         self._model_path = None if isinstance(source, bytes) else os.fspath(source)
         self._model_bytes = source if isinstance(source, bytes) else None
         if int(keywords.get("enable_fallback", 1)):

@@ -6,9 +6,11 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from buildcache.digests import digest, digest_bytes
 from buildcache.engines.cpu import cpu_target
+from buildcache.engines.native import abandon
 from buildcache.engines.onnxruntime_options import CPU, one_line, providers, session_options
 from buildcache.engines.protocol import Binary, Engine, Kernel, Launch, ReadMode, Region
 from buildcache.errors import EngineError
@@ -28,6 +30,9 @@ _BINDABLE_TYPES = frozenset(
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
 )
+
+_live_sessions: WeakSet[Any] = WeakSet()
+os.register_at_fork(after_in_child=lambda: abandon(list(_live_sessions)))
 
 
 class OnnxRuntime(Engine):
@@ -137,7 +142,7 @@ class OnnxRuntime(Engine):
 
     def open(self, model: bytes, settings: Any) -> Any:
         try:
-            return self.ort.InferenceSession(
+            session = self.ort.InferenceSession(
                 model,
                 settings,
                 providers=self._providers or None,
@@ -147,6 +152,8 @@ class OnnxRuntime(Engine):
             )
         except Exception as error:  # onnxruntime's errors share no base class
             raise EngineError(f"onnxruntime: {one_line(error)}") from error
+        _live_sessions.add(session)
+        return session
 
     def serve(self, binary: Binary, weights: Sequence[Any]) -> Any:
         """Open the session that runs a binary."""

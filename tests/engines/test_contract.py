@@ -390,3 +390,21 @@ def test_a_forked_child_can_load_and_launch(layer_arguments):
     print(os.wait()[1], load()().max())
     """
     assert run_python(LOAD_LAYER + script, *layer_arguments).split() == ["33.0", "0", "33.0"]
+
+
+@pytest.mark.parametrize("leaving", ["del inherited; gc.collect()", "pass"], ids=["freed", "kept"])
+def test_a_forked_child_does_not_wait_for_its_parents_threads(layer_arguments, leaving):
+    script = f"""
+    import gc, time
+    inherited = load()
+    inherited()
+    time.sleep(0.5)  # until the engine's workers sleep
+    if os.fork() == 0:
+        signal.alarm(30)
+        own = load()
+        {leaving}
+        print(own().max())
+        sys.exit()
+    print(os.wait()[1], inherited().max())
+    """
+    assert run_python(LOAD_LAYER + script, *layer_arguments).split() == ["33.0", "0", "33.0"]

@@ -1,11 +1,14 @@
+import gc
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import buildcache
+from buildcache import onnxruntime as ort
 from buildcache.engines.onnxruntime import OnnxRuntime
 from buildcache.store import Store
 from tests.resilience.kit import BUILT, HIT, Built, Worker, build, case, leftovers, load, problems
@@ -146,3 +149,18 @@ def test_a_waiter_takes_over_when_the_compiling_process_dies(cache, stuck, monke
     os.kill(stuck.pid, signal.SIGKILL)
     assert Built(*waiter.result()) == BUILT
     assert leftovers(cache) == []
+
+
+def test_a_forked_worker_can_free_the_stand_in_session_of_its_parent():
+    one, settings = case(), ort.SessionOptions()
+    settings.intra_op_num_threads = 2
+    held = [ort.InferenceSession(one.source, settings)]
+    time.sleep(0.5)  # until the engine's workers sleep
+
+    def work():
+        signal.alarm(30)
+        held.clear()
+        gc.collect()
+        return build(one).outcome
+
+    assert Worker(work).result() == "built"
