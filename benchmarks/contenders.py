@@ -49,7 +49,7 @@ def openvino(feeds: Feeds, source: str, cache: str = "") -> Run:
     properties = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
     compiled = ov.Core().compile_model(source, "CPU", {**properties, "CACHE_DIR": cache})
     request = compiled.create_infer_request()
-    return lambda: request.infer(feeds)[0]
+    return lambda: request.infer(feeds, share_inputs=True)[0]
 
 
 def iree_cold(feeds: Feeds, source: str, target: str) -> Run:

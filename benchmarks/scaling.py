@@ -1,5 +1,6 @@
 """How time grows with weights, entries, kernels and nodes."""
 
+import gc
 import itertools
 import random
 import shutil
@@ -94,10 +95,14 @@ def graphs(bench: Bench) -> None:
         order = regions.live_order(model.graph)
         assert len(regions.cut_blocks(order, lambda _value: True, weights_of(model))) > 1
 
+    def sample(path: Path) -> float:
+        gc.collect()  # the last sample's graph
+        return seconds(partial(analyse, path))
+
     contenders = {}
     for nodes in (10_000, 100_000):
         path = models.save(models.mlp(layers=nodes // 3 + 1, width=2), bench.folder / f"{nodes}")
-        contenders[f"{nodes:,} nodes"] = partial(seconds, partial(analyse, path))
+        contenders[f"{nodes:,} nodes"] = partial(sample, path)
     bench.report("Load, sort, fingerprint, partition", bench.sample(contenders, 3), "s")
 
 

@@ -20,7 +20,9 @@ def latency(bench: Bench) -> None:
         if not bench.wants(title := f"Steady {model} on {engine}"):
             continue
         work = real(model, bench.new_folder())
-        runs = {ALONE: _alone(bench, work, engine), "defaults": _hit(bench, work, engine)}
+        # Two copies of one model differ by where their memory lies, which the second shows.
+        runs = {name: _alone(bench, work, engine) for name in (ALONE, f"{ALONE}, again")}
+        runs["defaults"] = _hit(bench, work, engine)
         if engine != "iree":
             runs["bound"] = _hit(bench, work, engine, weights="bound")
         bench.report(title, _bursts(bench, runs, 5), "ms")
