@@ -69,6 +69,7 @@ class OpenVino(Engine):
     name = "openvino"
     # Each is one node to OpenVINO. An operator that it splits might read an input twice.
     in_place_ops = frozenset({"Abs", "Add", "Exp", "Mul", "Relu", "Sigmoid", "Sqrt", "Sub", "Tanh"})
+    maps_external_data = True
     uses_ranges = True
     parallel_compiles = True
 

@@ -2,12 +2,14 @@
 
 import re
 import struct
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
 import onnx
 
-from buildcache.engines.preparation import detach_external_data, inline_functions, port_dtypes
+from buildcache.engines.preparation import inline_functions, port_dtypes
 from buildcache.engines.protocol import Region
 from buildcache.errors import EngineError
 from buildcache.spans import Span
@@ -36,18 +38,9 @@ def read_region(api: Any, core: Any, region: Region, *, may_round: bool) -> Any:
             "openvino would compute float64 in float32: "
             "set the engine option INFERENCE_PRECISION_HINT to f32 to accept that"
         )
-    input_count = len(graph.input)
-    detached = detach_external_data(region)
     inlined = inline_functions(region.model)
     _separate_captured_outputs(inlined.graph)
-    model = core.read_model(inlined.SerializeToString(), b"")
-
-    for parameter, weight in zip(model.get_parameters()[input_count:], detached, strict=True):
-        tensor = api.Tensor(weight.content, weight.dims, parameter.get_element_type())
-        parameter.output(0).replace(api.op.Constant(tensor, shared_memory=False).output(0))
-        model.remove_parameter(parameter)
-    if detached:
-        model.validate_nodes_and_infer_types()
+    model = _read(core, inlined.SerializeToString(), region.data_folder)
 
     converted = [port.element_type.to_dtype() for port in [*model.inputs, *model.outputs]]
     if converted != declared:
@@ -58,6 +51,16 @@ def read_region(api: Any, core: Any, region: Region, *, may_round: bool) -> Any:
     _refuse_wide_constants(api, model)
     _bound_dimensions(api, model, region)
     return model
+
+
+def _read(core: Any, model: bytes, data_folder: Path | None) -> Any:
+    if data_folder is None:
+        return core.read_model(model, b"")
+    # OpenVINO looks for external data only beside a model's file.
+    with NamedTemporaryFile(suffix=".onnx", dir=data_folder) as file:
+        file.write(model)
+        file.flush()
+        return core.read_model(file.name)
 
 
 def _separate_captured_outputs(graph: onnx.GraphProto) -> set[str]:

@@ -1,4 +1,4 @@
-"""Readies a region for a compiler that takes numeric tensors, but no functions or external data."""
+"""Readies a region for a compiler that takes only numeric tensors, and no functions."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

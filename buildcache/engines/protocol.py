@@ -44,7 +44,7 @@ class Region(NamedTuple):
     ranges: Sequence[Sequence[Range] | None] = ()
     """The bounds of each dimension of each input; None, or left out, where nothing is known."""
     data_folder: Path | None = None
-    """Where the model's external data is. See `Engine.maps_external_data`."""
+    """A scratch folder that holds the model's external data. See `Engine.maps_external_data`."""
     alone: bool = True
     """Whether it is the whole graph. If not, its kernel takes turns with others on the CPU."""
 
