@@ -50,8 +50,13 @@ class Bench:
                 _figure(pick(values) * _UNITS[unit]) for pick in (min, statistics.median, max)
             )
             peer = against.get(name, "")
-            ratio = peer and f"{statistics.median(values) / statistics.median(samples[peer]):.2f}x"
+            ratio = peer and f"{_ratio(values, samples[peer]):.2f}x"
             print(f"| {name} | {middle} | {low}–{high} | {ratio} | {peer} |", flush=True)
+
+
+def _ratio(samples: Sequence[float], peers: Sequence[float]) -> float:
+    """Taken within each round, where the machine has had the least time to drift."""
+    return statistics.median(ours / theirs for ours, theirs in zip(samples, peers, strict=True))
 
 
 def _figure(value: float) -> str:

@@ -22,9 +22,7 @@ def latency(bench: Bench) -> None:
         work = real(model, bench.new_folder())
         # Two copies of one model differ by where their memory lies, which the second shows.
         runs = {name: _alone(bench, work, engine) for name in (ALONE, f"{ALONE}, again")}
-        runs["defaults"] = _hit(bench, work, engine)
-        if engine != "iree":
-            runs["bound"] = _hit(bench, work, engine, weights="bound")
+        runs |= {mode: _hit(bench, work, engine, weights=mode) for mode in ("baked", "bound")}
         bench.report(title, _bursts(bench, runs, 5), "ms")
 
 
@@ -57,4 +55,6 @@ def _bursts(bench: Bench, runs: Mapping[str, contenders.Run], length: int) -> Sa
         run()
         return statistics.median(seconds(run) for _ in range(length))
 
-    return bench.sample({name: partial(burst, run) for name, run in runs.items()}, 5 * bench.rounds)
+    return bench.sample(
+        {name: partial(burst, run) for name, run in runs.items()}, 10 * bench.rounds
+    )
