@@ -107,7 +107,7 @@ class Session:
             key: A name to `load` it by. It never overrides the fingerprint.
             shapes: Input shapes to fix, by name, or a list of such dicts to make gears.
             weights: "baked" into kernels, or "bound" to them so that other weights only relink.
-                By default, whichever keeps the engine's full speed.
+                By default "bound" on IREE, whose compiles are slow, and otherwise "baked".
             partition: What one kernel covers: the "whole" graph, "blocks" or single "nodes".
             generalize: Compile for a range of shapes at the first run that needs it.
             variables: Inputs and outputs that are state in the session, by name.
