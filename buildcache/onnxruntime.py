@@ -16,6 +16,7 @@ import onnxruntime as _ort
 from buildcache.digests import digest, digest_bytes
 from buildcache.engines import Binary
 from buildcache.engines.onnxruntime import OnnxRuntime
+from buildcache.engines.onnxruntime import live_sessions as _live_sessions
 from buildcache.engines.onnxruntime_options import ATTRIBUTES, CPU, ENUMS, providers
 from buildcache.errors import BuildCacheError, UsageError
 from buildcache.faults import warn
@@ -128,6 +129,7 @@ class InferenceSession(_ort.InferenceSession):  # type: ignore[misc]
             cause = str(error)
         # If the model or an option is at fault, this raises what onnxruntime's users expect.
         super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
+        _live_sessions.add(self)
         self.report = Report(outcome="uncached", kernels_compiled=1, reasons=[cause])
         warn(f"running without the cache: {cause}")
 

@@ -31,8 +31,8 @@ _BINDABLE_TYPES = frozenset(
     )
 )
 
-_live_sessions: WeakSet[Any] = WeakSet()
-os.register_at_fork(after_in_child=lambda: abandon(list(_live_sessions)))
+live_sessions: WeakSet[Any] = WeakSet()
+os.register_at_fork(after_in_child=lambda: abandon(list(live_sessions)))
 
 
 class OnnxRuntime(Engine):
@@ -152,7 +152,7 @@ class OnnxRuntime(Engine):
             )
         except Exception as error:  # onnxruntime's errors share no base class
             raise EngineError(f"onnxruntime: {one_line(error)}") from error
-        _live_sessions.add(session)
+        live_sessions.add(session)
         return session
 
     def serve(self, binary: Binary, weights: Sequence[Any]) -> Any:

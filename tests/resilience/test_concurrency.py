@@ -1,10 +1,10 @@
-import gc
 import os
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import onnxruntime
 import pytest
 
 import buildcache
@@ -151,16 +151,21 @@ def test_a_waiter_takes_over_when_the_compiling_process_dies(cache, stuck, monke
     assert leftovers(cache) == []
 
 
-def test_a_forked_worker_can_free_the_stand_in_session_of_its_parent():
-    one, settings = case(), ort.SessionOptions()
+@pytest.mark.filterwarnings("ignore:running without the cache")
+@pytest.mark.parametrize(
+    ("options", "outcome"),
+    [(ort.SessionOptions, "built"), (onnxruntime.SessionOptions, "uncached")],
+)
+def test_a_forked_worker_can_free_the_stand_in_session_of_its_parent(options, outcome):
+    one, settings = case(), options()
     settings.intra_op_num_threads = 2
     held = [ort.InferenceSession(one.source, settings)]
+    assert held[0].report.outcome == outcome
     time.sleep(0.5)  # until the engine's workers sleep
 
     def work():
         signal.alarm(30)
         held.clear()
-        gc.collect()
         return build(one).outcome
 
     assert Worker(work).result() == "built"

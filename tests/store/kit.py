@@ -1,5 +1,6 @@
 """Small entries for the store's tests, and ways to look at and hurt a folder from outside."""
 
+import gc
 import os
 import shutil
 import signal
@@ -124,6 +125,7 @@ def fork(work, *arguments):
     """Call a function in a child, whose exit status is 0 if it returns. Gives the child's id."""
     if child := os.fork():
         return child
+    gc.freeze()  # Freeing a plain onnxruntime session that another test left would hang.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(300)  # A child that hangs fails its test, and does not outlive it.
     try:
