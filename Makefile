@@ -1,16 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-# cli/ and migrations/ install inside the package, so the checkers get the tree as installed.
-TREE := build/tree
+QUIET := --quiet --disable-pip-version-check
 
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test test-full lint benchmark proto
+.PHONY: demo check test test-full test-oldest test-newest lint benchmark proto
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
+
+check: lint
+	$(BIN)/pytest -n 2 -m "not slow"
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2
@@ -18,14 +20,27 @@ test: $(VENV)/.installed-dev
 test-full: $(VENV)/.installed-dev
 	$(BIN)/pytest --full
 
+# The quick tests, on the oldest versions that pyproject.toml allows. That of torch is the dev extra's.
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	$(PYTHON) .ci/oldest.py > build/oldest/constraints.txt
+	build/oldest/bin/pip install $(QUIET) --constraint build/oldest/constraints.txt \
+		-e ".[openvino,iree,remote]" hypothesis psutil pytest pytest-xdist
+	build/oldest/bin/pytest -n 2 -m "not slow" --ignore tests/pytorch
+
+# The quick tests on the newest Python, in conda-forge's build, which lacks some of os's functions.
+test-newest:
+	micromamba create --quiet --yes --prefix $(abspath build/python) --channel conda-forge python=3.14
+	build/python/bin/python -m venv build/newest
+	build/newest/bin/pip install $(QUIET) \
+		-e ".[openvino,iree,remote]" hypothesis psutil pytest pytest-xdist
+	build/newest/bin/pytest -n 2 -m "not slow" --ignore tests/pytorch
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf $(TREE) && mkdir -p $(TREE)
-	cp -R buildcache $(TREE) && cp -R cli migrations $(TREE)/buildcache
-	cd $(TREE) && $(BIN)/mypy --config-file $(CURDIR)/pyproject.toml \
-		--cache-dir $(CURDIR)/.mypy_cache -p buildcache
-	cd $(TREE) && $(BIN)/lint-imports --no-cache --no-logo $(CURDIR)/pyproject.toml
+	$(BIN)/mypy -p buildcache
+	$(BIN)/lint-imports --no-cache --no-logo
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks
@@ -35,14 +50,14 @@ proto:
 	$(PYTHON) -m venv build/protoc
 	build/protoc/bin/pip install --quiet grpcio-tools==1.75.1
 	build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
-		buildcache/model/root.proto buildcache/ge/ge.proto
+		buildcache/formats/root.proto buildcache/formats/ge.proto
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e .
+	$(BIN)/python -m pip install $(QUIET) -e .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[dev]"
+	$(BIN)/python -m pip install $(QUIET) -e ".[dev]"
 	touch $@ $(VENV)/.installed

@@ -8,12 +8,15 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import chart, footprint, scaling, starts, steady, storage
+from benchmarks import chart, footprint, hosts, misses, pytorch, scaling, starts, steady, storage
 from benchmarks.measure import Bench
 
 SECTIONS = {
     "start": starts.race,
+    "miss": misses.race,
     "relink": starts.relink,
+    "pytorch": pytorch.race,
+    "hosts": hosts.race,
     "help": starts.help_text,
     "steady": steady.latency,
     "launch": steady.launch,
@@ -30,7 +33,7 @@ SECTIONS = {
 def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "?")
-    libraries = ("onnxruntime", "openvino", "iree-base-runtime", "onnx", "numpy", "ml_dtypes")
+    libraries = ("onnxruntime", "openvino", "iree-base-runtime", "onnx", "numpy", "torch", "jax")
     return (
         f"{cpu}, {os.cpu_count()} cores; Python {sys.version.split()[0]}, "
         f"SQLite {sqlite3.sqlite_version}, "
@@ -42,15 +45,15 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
 parser.add_argument("--rounds", type=int, default=9, help="samples of each contender")
 parser.add_argument("--only", default="", help='races whose name has this text, such as "Piper"')
-parser.add_argument("--chart", type=Path, help="draw the start races into this SVG file")
+parser.add_argument("--chart", type=Path, help="draw the starts into this SVG file")
 arguments = parser.parse_args()
 if unknown := set(arguments.sections) - set(SECTIONS):
     parser.error(f"there is no section {min(unknown)!r}")
 
 print(machine())
+charted: dict[str, list[float]] = {}
 for section in arguments.sections or SECTIONS:
     with tempfile.TemporaryDirectory(prefix="buildcache-benchmark-") as folder:
-        bench = Bench(Path(folder), arguments.rounds, arguments.only)
-        SECTIONS[section](bench)
-    if section == "start" and arguments.chart:
-        chart.draw(bench.results, arguments.chart)
+        SECTIONS[section](Bench(Path(folder), arguments.rounds, arguments.only, charted))
+    if charted and arguments.chart:
+        chart.draw(charted, arguments.chart)

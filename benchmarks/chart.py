@@ -1,25 +1,18 @@
 """Draws the README's chart."""
 
-import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.measure import Samples
-from benchmarks.starts import BY_KEY, COLD, FIRST, HIT, PACKED
-
-_BARS = {"no cache": "#b8bcc4", "engine's best own cache": "#6b7280", "buildcache": "#1d6fd8"}
+_BARS = {"compiled cold": "#b8bcc4", "its own best cache": "#6b7280", "buildcache": "#1d6fd8"}
 
 
-def draw(races: Mapping[str, Samples], target: Path) -> None:
-    figure = Figure(figsize=(8, 0.75 * len(races) + 0.9), layout="constrained")
+def draw(races: Mapping[str, Sequence[float]], target: Path) -> None:
+    figure = Figure(figsize=(8, 0.55 * len(races) + 0.9), layout="constrained")
     axes = figure.subplots()
-    for row, samples in enumerate(races.values()):
-        medians = {name: statistics.median(values) for name, values in samples.items()}
-        own = min(medians[name] for name in medians.keys() - {COLD, HIT, BY_KEY, PACKED, FIRST})
-        times = (medians[COLD], own, medians[HIT])
+    for row, times in enumerate(races.values()):
         places = [row - 0.27, row, row + 0.27]
         bars = axes.barh(places, [time / times[0] for time in times], 0.25, color=_BARS.values())
         axes.bar_label(bars, [f"{time:.2f} s" for time in times], padding=4, fontsize=9)

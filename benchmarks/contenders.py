@@ -25,6 +25,11 @@ def ours(feeds: Feeds, source: str, cache: str, outcome: str, options: str = "{}
     return lambda: next(iter(model.run(feeds).values()))
 
 
+def release1(feeds: Feeds, installed: str, *arguments: str) -> Run:
+    sys.path.insert(0, installed)
+    return ours(feeds, *arguments)
+
+
 def onnxruntime(feeds: Feeds, source: str, action: str = "", target: str = "") -> Run:
     """The actions are "save", "prepack" (save with prepacked weights) and "load" (either)."""
     import onnxruntime as ort

@@ -30,9 +30,12 @@ def workers(bench: Bench) -> None:
         if bench.wants(title := f"Four {model} workers"):
             work, cache = real(model, bench.new_folder()), bench.new_folder()
             work.start_ours(cache, "built")
+            sharing = bench.new_folder()
+            work.start_ours(sharing, "built", engine_options={"share_prepacked": True})
             contenders = {
                 "onnxruntime": partial(total, work, "onnxruntime", work.source),
                 "buildcache": partial(total, work, "ours", work.source, cache, "hit"),
+                "share_prepacked": partial(total, work, "ours", work.source, sharing, "hit"),
             }
             bench.report(title, bench.sample(contenders, 3), "MB")
 

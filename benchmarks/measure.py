@@ -21,7 +21,8 @@ class Bench:
     folder: Path
     rounds: int
     only: str = ""
-    results: dict[str, Samples] = field(default_factory=dict)
+    charted: dict[str, list[float]] = field(default_factory=dict)
+    """Seconds with no cache, with the peer's own cache, and with ours."""
 
     def wants(self, title: str) -> bool:
         return self.only.lower() in title.lower()
@@ -37,11 +38,13 @@ class Bench:
                 samples[name].append(contenders[name]())
         return samples
 
+    def chart(self, title: str, *samples: Sequence[float]) -> None:
+        self.charted[title] = [statistics.median(each) for each in samples]
+
     def report(
         self, title: str, samples: Samples, unit: str, against: Mapping[str, str] | None = None
     ) -> None:
         """Print a table. `against` gives each row its peer, which is otherwise the first row."""
-        self.results[title] = samples
         first, *others = samples
         against = dict.fromkeys(others, first) if against is None else against
         print(f"\n| {title} | Median, {unit} | Range | Ratio | Against |\n|---|--:|--:|--:|---|")

@@ -11,16 +11,16 @@ import buildcache
 from benchmarks.measure import Bench, seconds
 from benchmarks.workloads import Workload
 from buildcache import ir
+from buildcache.cache.faults import Faults
 from buildcache.compiler import regions
 from buildcache.compiler.weights import weights_of
 from buildcache.digests import digest
-from buildcache.faults import Faults
-from buildcache.kernels.cache import KernelCache
-from buildcache.kernels.descriptor import Descriptor
-from buildcache.kernels.memory import MemoryTier
+from buildcache.kernels.descriptor import KernelDescriptor
+from buildcache.kernels.finder import KernelFinder
+from buildcache.kernels.memory_tier import MemoryTier
 from buildcache.store import Binding, Entry, Store, StoredKernel
 from buildcache.store.records import Parcel
-from tests import models
+from tests.support import models
 
 
 def weights(bench: Bench) -> None:
@@ -70,9 +70,9 @@ def kernels(bench: Bench) -> None:
     choose = random.Random(0)
 
     def lookup(store: Store, count: int) -> float:
-        request = Descriptor(digest(choose.randrange(count)), (((5, 5),),))
+        request = KernelDescriptor(digest(choose.randrange(count)), (((5, 5),),))
         faults = Faults(store, strict=True)
-        cache = KernelCache(MemoryTier(), store, (), faults, bench.new_folder)
+        cache = KernelFinder(MemoryTier(), store, (), faults, bench.new_folder)
         found = []
         elapsed = seconds(
             lambda: found.append(cache.find(request, specialised=False, prebuilt=False))
@@ -93,7 +93,7 @@ def graphs(bench: Bench) -> None:
         ir.sort(model.graph)
         ir.fingerprint(model)
         order = regions.live_order(model.graph)
-        assert len(regions.cut_blocks(order, lambda _value: True, weights_of(model))) > 1
+        assert len(regions.cut_blocks(order, lambda _value: True, weights_of(model), set())) > 1
 
     def sample(path: Path) -> float:
         gc.collect()  # the last sample's graph
@@ -109,11 +109,11 @@ def graphs(bench: Bench) -> None:
 def _filled(bench: Bench, count: int) -> Path:
     """A store of made-up entries, each with a binding, a key and a ranged kernel."""
     with buildcache.Session(bench.new_folder()) as session:
-        store, numbers = session._context.store, iter(range(count))
+        store, numbers = session._context.cache.store, iter(range(count))
         while batch := [digest(number) for number in itertools.islice(numbers, 5000)]:
             with store.writer() as writer:
                 blob = writer.put_bytes(b"filler")
-                made = [Descriptor(name, (((2, 15),),)) for name in batch]
+                made = [KernelDescriptor(name, (((2, 15),),)) for name in batch]
                 writer.publish_parcel(
                     Parcel(
                         [_entry(one, blob) for one in made],
@@ -125,10 +125,10 @@ def _filled(bench: Bench, count: int) -> Path:
         return session.cache_dir
 
 
-def _entry(kernel: Descriptor, blob: str) -> Entry:
+def _entry(kernel: KernelDescriptor, blob: str) -> Entry:
     name = kernel.family
     return Entry(name, "model", name, {"structure": name}, {"root": blob}, (kernel.digest,))
 
 
-def _kernel(kernel: Descriptor, blob: str) -> StoredKernel:
+def _kernel(kernel: KernelDescriptor, blob: str) -> StoredKernel:
     return StoredKernel(kernel.digest, kernel.family, True, kernel.encode(), blob, None, {})

@@ -1,6 +1,7 @@
 """Whole processes, imports included, to their first output."""
 
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -9,17 +10,20 @@ from pathlib import Path
 
 from benchmarks.measure import Bench, Contender, python, run, seconds
 from benchmarks.workloads import Workload, build_options, fine_tune, real
+from tests.support import release1
 
 # IREE cannot compile Piper.
 RACES = [
     ("MiniLM", "onnxruntime"),
     ("Piper", "onnxruntime"),
+    ("Kokoro", "onnxruntime"),
     ("MiniLM", "openvino"),
     ("Piper", "openvino"),
     ("MiniLM", "iree"),
 ]
 COLD, HIT = "engine, cold", "hit"
 FIRST, PACKED, BY_KEY = "first build", "hit, no unpacked files", "load by key"
+HASHED, OLD_HIT = "hit, source hashed", "release 1's hit"
 
 
 def own_caches(engine: str, work: Workload, folder: Path) -> dict[str, tuple[object, ...]]:
@@ -51,6 +55,11 @@ def _race(bench: Bench, title: str, work: Workload, engine: str) -> None:
     for cache in ("warm", "packed"):
         work.start_ours(folder / cache, "built", **options)
 
+    hashing = options | {"session": {"engine": engine, "trust_file_times": False}}
+    earlier = ("release1", release1.folder(), work.source, folder / "old")
+    if engine == "onnxruntime":
+        work.start(*earlier, "built")
+
     def without(doomed: str, cache: str, outcome: str) -> float:
         shutil.rmtree(folder / doomed, ignore_errors=True)
         return work.start_ours(folder / cache, outcome, **options)
@@ -58,16 +67,21 @@ def _race(bench: Bench, title: str, work: Workload, engine: str) -> None:
     contenders: dict[str, Contender] = {
         **{name: partial(work.start, *how) for name, how in peers.items()},
         HIT: partial(work.start_ours, folder / "warm", "hit", **options),
+        HASHED: partial(work.start_ours, folder / "warm", "hit", **hashing),
+        **({OLD_HIT: partial(work.start, *earlier, "hit")} if engine == "onnxruntime" else {}),
         BY_KEY: partial(work.start, "ours", "-", folder / "warm", "hit", json.dumps(options)),
         PACKED: partial(without, "packed/unpacked", "packed", "hit"),
         FIRST: partial(without, "new", "new", "built"),
     }
     # Compiles write much, and the flush would fall on whichever short start came next.
     slow = {name: contenders.pop(name) for name in (COLD, FIRST)}
+    os.sync()
     samples = bench.sample(contenders, 2 * bench.rounds + 1) | bench.sample(slow)
-    samples = {name: samples[name] for name in (*peers, HIT, BY_KEY, PACKED, FIRST)}
     best = min(peers.keys() - {COLD}, key=lambda name: statistics.median(samples[name]))
-    bench.report(title, samples, "ms", {HIT: best, BY_KEY: best, PACKED: HIT, FIRST: COLD})
+    against = dict.fromkeys((HIT, HASHED, OLD_HIT, BY_KEY), best) | {PACKED: HIT, FIRST: COLD}
+    bench.report(title, samples, "ms", against)
+    bench.chart(title, samples[COLD], samples[best], samples[HIT])
+    shutil.rmtree(folder)
 
 
 def relink(bench: Bench) -> None:

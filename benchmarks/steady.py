@@ -10,7 +10,7 @@ from benchmarks import contenders
 from benchmarks.measure import Bench, Samples, seconds
 from benchmarks.starts import RACES
 from benchmarks.workloads import Workload, build_options, real
-from tests import models
+from tests.support import models
 
 ALONE = "engine alone"
 
@@ -22,7 +22,9 @@ def latency(bench: Bench) -> None:
         work = real(model, bench.new_folder())
         # Two copies of one model differ by where their memory lies, which the second shows.
         runs = {name: _alone(bench, work, engine) for name in (ALONE, f"{ALONE}, again")}
-        runs |= {mode: _hit(bench, work, engine, weights=mode) for mode in ("baked", "bound")}
+        # On these inputs one last bit changes all of Kokoro's waveform, in the engine alone too.
+        modes = ("baked",) if model == "Kokoro" else ("baked", "bound")
+        runs |= {mode: _hit(bench, work, engine, weights=mode) for mode in modes}
         bench.report(title, _bursts(bench, runs, 5), "ms")
 
 

@@ -10,7 +10,7 @@ import diskcache
 
 import buildcache
 from benchmarks.measure import Bench, run, seconds
-from tests import models
+from tests.support import models
 
 Copy = Callable[[Path, Path], object]
 

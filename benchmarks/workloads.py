@@ -14,7 +14,8 @@ import onnx
 
 from benchmarks import contenders
 from benchmarks.measure import python
-from tests import models
+from buildcache.cache.file_digests import SETTLED_SECONDS
+from tests.support import models
 
 MINILM_SHAPES = {"input_ids": (1, 128)}
 
@@ -48,10 +49,24 @@ class Workload:
         return self.start("ours", self.source, cache, outcome, json.dumps(options))
 
 
+def _settled(model: Any) -> Path:
+    """A file that was just downloaded is hashed at every start, which is a row of its own."""
+    path = Path(models.download(model))
+    time.sleep(max(0, path.stat().st_ctime + SETTLED_SECONDS - time.time()))
+    return path
+
+
 def real(name: str, folder: Path) -> Workload:
     if name == "Piper":
-        return Workload(models.download(models.LJSPEECH), models.phonemes(), folder)
-    return Workload(models.download(models.MINILM), models.tokens(), folder)
+        return Workload(_settled(models.LJSPEECH), models.phonemes(), folder)
+    if name == "Kokoro":
+        feeds = {
+            "input_ids": np.array([[0, 50, 83, 54, 57, 0]]),
+            "style": np.zeros((1, 256), np.float32),
+            "speed": np.ones(1, np.float32),
+        }
+        return Workload(_settled(models.KOKORO), feeds, folder)
+    return Workload(_settled(models.MINILM), models.tokens(), folder)
 
 
 def build_options(engine: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A persistent build cache for ML models: compile once, load in every later process."""
 
 import importlib
-from typing import TYPE_CHECKING
 
 from buildcache.errors import (
     BuildCacheError,
@@ -15,13 +14,15 @@ from buildcache.errors import (
     UsageError,
 )
 
+TYPE_CHECKING = False  # Importing typing would delay every command under `wrap`.
 if TYPE_CHECKING:
-    from buildcache.keys.request import Variable
+    from buildcache.compiler.request import Variable
+    from buildcache.hooks import install, uninstall
     from buildcache.report import Report
     from buildcache.runtime.model import Model
     from buildcache.session import Session
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 __all__ = [
     "BuildCacheError",
     "BuildCacheWarning",
@@ -36,15 +37,19 @@ __all__ = [
     "Session",
     "UsageError",
     "Variable",
+    "install",
+    "uninstall",
 ]
 
 _LAZY_NAMES = {
     "Model": "runtime.model",
     "Report": "report",
     "Session": "session",
-    "Variable": "keys.request",
+    "Variable": "compiler.request",
+    "install": "hooks",
+    "uninstall": "hooks",
 }
-_LAZY_MODULES = ("engines", "ge", "ir", "onnxruntime")
+_LAZY_MODULES = ("engines", "ge", "ir", "onnxruntime", "torch")
 
 
 def __dir__() -> list[str]:

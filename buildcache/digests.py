@@ -1,21 +1,46 @@
-"""BLAKE3 digests of bytes and of framed values."""
+"""BLAKE3 digests of bytes, of files and of framed values."""
 
+import os
 import struct
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
 
 from blake3 import blake3
 
+from buildcache.disk import opened
+
 Bytes: TypeAlias = bytes | bytearray | memoryview
+
+_BLOCK_SIZE = 1 << 20
 
 
 def digest_bytes(data: Bytes) -> str:
     return blake3(data).hexdigest()
 
 
+def digest_file(path: Path, what: str = "model") -> str:
+    with opened(path, what) as file:
+        return digest_rest(file)
+
+
+def digest_rest(file: BinaryIO) -> str:
+    """Digest what is left to read of an unbuffered file."""
+    hasher = blake3()
+    buffer = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 4096, _BLOCK_SIZE)))
+    while size := os.readv(file.fileno(), [buffer]):
+        hasher.update(buffer[:size])
+    return hasher.hexdigest()
+
+
 def digest(*values: object) -> str:
     """Digest nested plain values. Types and lengths count, and the order of a mapping does not."""
     return digest_bytes(frame(values))
+
+
+def source_digest(main: str, external: Sequence[str] = ()) -> str:
+    """What a graph key points to, from the digests of a model's files."""
+    return digest(main, external)
 
 
 def frame(value: object) -> bytes:

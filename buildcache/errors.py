@@ -1,8 +1,17 @@
 """Every error that buildcache raises. A message is one line that names the cause."""
 
+import os
+import sys
+import warnings
+
+from buildcache.printable import printable
+
 
 class BuildCacheError(Exception):
     """The base of all buildcache errors."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")
 
 
 class UsageError(BuildCacheError, ValueError):
@@ -35,3 +44,17 @@ class CacheFault(BuildCacheError):
 
 class BuildCacheWarning(UserWarning):
     """The cache could not help, but the result is right."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")
+
+
+def warn(message: str) -> None:
+    """Warn, naming the first caller outside buildcache."""
+    package, frame, level = os.path.dirname(__file__) + os.sep, sys._getframe(), 1
+    while frame.f_back is not None and (
+        frame.f_code.co_filename.startswith(package)
+        or frame.f_globals.get("__package__") == "onnxruntime.capi"  # which calls the stand-in
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, BuildCacheWarning, stacklevel=level)

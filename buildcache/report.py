@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 @dataclass(kw_only=True)
 class Report:
     outcome: str = "hit"
-    """"hit", "relinked", "built" or "uncached". Later releases may add more."""
+    """"hit", "relinked", "built", "deferred", "delegated" or "uncached". More may be added."""
     kernels_compiled: int = 0
     """Runs of the engine's compiler, including those that later shapes caused."""
     kernels_reused: int = 0

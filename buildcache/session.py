@@ -7,22 +7,20 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from buildcache import settings
-from buildcache.engines import DEFAULT_ENGINE, engine_class
-from buildcache.errors import UsageError
-from buildcache.flow import hit
-from buildcache.flow.call import Call
-from buildcache.flow.context import Context
-from buildcache.keys import request as options
-from buildcache.keys.request import InputShapes, Request, Variable
-from buildcache.keys.source import ModelSource, Source
+from buildcache.cache import Cache, open_cache
+from buildcache.compiler.request import InputShapes, Variable, checked_request
+from buildcache.engines import engine_class
+from buildcache.errors import CacheFault, UsageError, warn
+from buildcache.frontends.onnx import calls
+from buildcache.frontends.onnx.context import Context, open_packs
+from buildcache.frontends.onnx.source import ModelSource
 from buildcache.report import Report
-from buildcache.store import DEFAULT_MAX_SIZE, Store, check_key
+from buildcache.settings import target_level
+from buildcache.store import check_graph_key
 
 if TYPE_CHECKING:
-    from buildcache.artifacts.commands import CommandResult
+    from buildcache.frontends.command.recipe import CommandResult
     from buildcache.runtime.model import Model
-    from buildcache.sharing import Pack, Remote
 
 StrPath = str | os.PathLike[str]
 
@@ -36,9 +34,11 @@ class Session:
         max_size: Bytes, or text such as "20 GiB", the default unless `BUILDCACHE_MAX_SIZE` is set.
         remote: An s3:// or file:// URL to share entries through; by default `BUILDCACHE_REMOTE`.
         packs: Prebuilt kernel packs, searched in order before anything is compiled.
-        read_only: Serve hits, and write nothing to the cache.
-        strict: Raise `CacheFault` where the cache fails, instead of warning and compiling.
+        read_only: Serve hits, and write nothing to the cache; by default `BUILDCACHE_READ_ONLY`.
+        strict: Raise `CacheFault` where the cache fails, instead of warning and compiling; by
+            default `BUILDCACHE_STRICT`.
         trust_file_times: Skip hashing a file whose device, inode, size and times are unchanged.
+            By default, only where that is shown to be safe.
     """
 
     def __init__(
@@ -49,22 +49,23 @@ class Session:
         max_size: int | str | None = None,
         remote: str | None = None,
         packs: Sequence[StrPath] = (),
-        read_only: bool = False,
-        strict: bool = False,
-        trust_file_times: bool = False,
+        read_only: bool | None = None,
+        strict: bool | None = None,
+        trust_file_times: bool | None = None,
     ) -> None:
-        self._engine_name = None if engine is None else str(engine).strip().lower()
-        self._engine_class = engine_class(DEFAULT_ENGINE if engine is None else engine)
-        self._trust_file_times = trust_file_times
+        self._engine = None if engine is None else str(engine).strip().lower()
+        if self._engine is not None:
+            engine_class(self._engine)
         self._closed = False
-        cap = settings.size_cap(max_size, DEFAULT_MAX_SIZE)
-        self._context = Context(
-            Store(settings.cache_folder(cache_dir), max_size=cap, read_only=read_only),
-            remote=_open_remote(settings.from_environment("REMOTE") if remote is None else remote),
-            packs=_open_packs(packs),
+        cache = open_cache(
+            cache_dir,
+            max_size=max_size,
+            remote=remote,
             read_only=read_only,
             strict=strict,
+            trust_file_times=trust_file_times,
         )
+        self._context = Context(cache, open_packs(packs))
 
     def __enter__(self) -> Self:
         return self
@@ -75,11 +76,11 @@ class Session:
     def close(self) -> None:
         """Release the cache's files. Models that are loaded keep running."""
         self._closed = True
-        self._context.store.close()
+        self._context.cache.store.close()
 
     @property
     def cache_dir(self) -> Path:
-        return self._context.store.folder
+        return self._context.cache.store.folder
 
     @property
     def variables(self) -> MutableMapping[str, Any]:
@@ -97,8 +98,10 @@ class Session:
         generalize: bool = False,
         variables: Mapping[str, Variable] | None = None,
         engine_options: Mapping[str, Any] | None = None,
-        compile: str = "auto",
+        compile: str | None = None,
         pin: bool = False,
+        target: str | None = None,
+        keep_source: bool = True,
     ) -> Model:
         """Load a model from the cache, compiling and storing only what is not there.
 
@@ -111,18 +114,51 @@ class Session:
             partition: What one kernel covers: the "whole" graph, "blocks" or single "nodes".
             generalize: Compile for a range of shapes at the first run that needs it.
             variables: Inputs and outputs that are state in the session, by name.
-            engine_options: The engine's own options, all of which are in the fingerprint.
-            compile: "auto", "never" (a miss raises `CacheMiss`) or "always".
+            engine_options: The engine's own options. All but its load-time settings, such as
+                threads, are in the fingerprint.
+            compile: "auto", "background" (a miss does not wait for the entry), "never" (a miss
+                raises `CacheMiss`) or "always"; by default `BUILDCACHE_COMPILE`, else "auto".
             pin: Keep the entry from eviction, and raise `CacheFault` if it cannot be stored.
+            target: Build for every CPU of a level, such as "x86-64-v3", and not just this one;
+                by default `BUILDCACHE_TARGET`.
+            keep_source: Store the source with a pinned key, so that it loads on any machine.
         """
-        request = self._request(shapes, weights, partition, generalize, variables, engine_options)
-        call = self._call(key, compile=options.choice("compile", compile, options.COMPILE), pin=pin)
-        return self._build(call, source, request)
+        options = (shapes, weights, partition, generalize, variables, engine_options)
+        return calls.build(
+            context_of(self),
+            source,
+            checked_request(self._engine, *options),
+            key=key,
+            target=target_level(target),
+            compile=compile,
+            pin=pin,
+            keep_source=keep_source,
+        )
 
-    def load(self, key: str) -> Model:
-        """Load, without its source, the model last built under a key. Raises `CacheMiss`."""
-        check_key(key)
-        return hit.load(self._call(key), key, self._engine_name)
+    def load(self, key: str, *, compile: str | None = None) -> Model:
+        """Load, without its source, the model last built under a key. Raises `CacheMiss`.
+
+        If no entry suits this machine or engine version, a saved key is compiled again from the
+        source that it keeps, unless `compile` is "never".
+        """
+        check_graph_key(key)
+        return calls.load(context_of(self), key, self._engine, compile)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the cache folder's background builds, and warn of their failures and faults.
+
+        Returns:
+            Whether all ended before `timeout` seconds did.
+        """
+        from buildcache.cache import jobs
+
+        cache = cache_of(self)
+        done = jobs.wait(cache.store, timeout)
+        for failure in (*jobs.take_warnings(cache.store), *jobs.failures(cache.store)):
+            if cache.strict:
+                raise CacheFault(failure)
+            warn(failure)
+        return done
 
     def explain(
         self,
@@ -135,38 +171,36 @@ class Session:
         generalize: bool = False,
         variables: Mapping[str, Variable] | None = None,
         engine_options: Mapping[str, Any] | None = None,
+        target: str | None = None,
     ) -> Report:
         """Without compiling, report the outcome "hit", or "miss" and what differs."""
-        from buildcache.flow.explaining import explain
-
-        request = self._request(shapes, weights, partition, generalize, variables, engine_options)
-        context = self._call(key).context
-        engine = self._engine_class(request.engine_options)
-        return explain(context, self._source(source), request, engine, key)
+        options = (shapes, weights, partition, generalize, variables, engine_options)
+        request = checked_request(self._engine, *options)
+        return calls.explain(context_of(self), source, request, key, target_level(target))
 
     def save_file(self, path: StrPath, *, key: str) -> Report:
         """Store and pin a file or a folder, byte for byte, whatever made it."""
-        from buildcache.artifacts.files import save_file
+        from buildcache.frontends.files.saved import save_file
 
-        return save_file(self._call(key), key, path)
+        return save_file(cache_of(self), key, path)
 
     def load_file(self, key: str, to: StrPath, *, force: bool = False) -> Report:
         """Restore what was saved under a key, by rename. Replacing a path needs `force`."""
-        from buildcache.artifacts.files import load_file
+        from buildcache.frontends.files.saved import load_file
 
-        return load_file(self._call(key), key, to, force=force)
+        return load_file(cache_of(self), key, to, force=force)
 
     def save_bytes(self, data: bytes | bytearray | memoryview, *, key: str) -> Report:
         """Store and pin bytes, as `save_file` would a file that holds them."""
-        from buildcache.artifacts.files import save_bytes
+        from buildcache.frontends.files.saved import save_bytes
 
-        return save_bytes(self._call(key), key, data)
+        return save_bytes(cache_of(self), key, data)
 
     def load_bytes(self, key: str) -> bytes:
         """The bytes, or the content of the file, saved under a key. Raises `CacheMiss`."""
-        from buildcache.artifacts.files import load_bytes
+        from buildcache.frontends.files.saved import load_bytes
 
-        return load_bytes(self._call(key), key)
+        return load_bytes(cache_of(self), key)
 
     def exec(
         self,
@@ -187,59 +221,17 @@ class Session:
         Returns:
             Its `returncode`, `stdout` and `stderr`, and a `report`. A failure is never stored.
         """
-        from buildcache.artifacts.commands import execute
+        from buildcache.frontends.command.recipe import execute
 
-        return execute(self._call(None), command, inputs, outputs, env)
-
-    def _build(self, call: Call, source: ModelSource, request: Request) -> Model:
-        return hit.build(
-            call, self._source(source), request, lambda: self._engine_class(request.engine_options)
-        )
-
-    def _call(self, key: str | None, **how: Any) -> Call:
-        if self._closed:
-            raise UsageError("the session is closed")
-        if key is not None:
-            check_key(key)
-        return Call(self._context, key, **how)
-
-    def _source(self, source: ModelSource) -> Source:
-        return Source(source, self._context.store if self._trust_file_times else None)
-
-    def _request(
-        self,
-        shapes: InputShapes | Sequence[InputShapes] | None = None,
-        weights: str | None = None,
-        partition: str = "whole",
-        generalize: bool = False,
-        variables: Mapping[str, Variable] | None = None,
-        engine_options: Mapping[str, Any] | None = None,
-    ) -> Request:
-        mode = self._engine_class.default_weights if weights is None else weights
-        return Request(
-            engine=self._engine_name or DEFAULT_ENGINE,
-            engine_options=options.plain_options(engine_options),
-            weights=options.choice("weights", mode, options.WEIGHTS),
-            partition=options.choice("partition", partition, options.PARTITIONS),
-            generalize=bool(generalize),
-            gears=options.gears(shapes),
-            variables=options.variable_specs(variables),
-        )
+        return execute(cache_of(self), command, inputs, outputs, env)
 
 
-def _open_remote(url: str | None) -> Remote | None:
-    if not url:
-        return None
-    from buildcache.sharing import Remote
+def context_of(session: Session) -> Context:
+    """For buildcache's other front ends."""
+    if session._closed:
+        raise UsageError("the session is closed")
+    return session._context
 
-    return Remote(url, secret=settings.from_environment("SECRET"))
 
-
-def _open_packs(paths: Sequence[StrPath]) -> list[Pack]:
-    if not paths:
-        return []
-    from buildcache.sharing import Pack
-
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    secret = settings.from_environment("SECRET")
-    return [Pack(Path(path).expanduser(), secret=secret) for path in listed]
+def cache_of(session: Session) -> Cache:
+    return context_of(session).cache

@@ -2,15 +2,52 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from buildcache.errors import UsageError
 
+COMPILE_MODES = ("auto", "background", "never", "always")
+_YES, _NO = ("1", "true", "yes", "on", "y", "t"), ("0", "false", "no", "off", "n", "f")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def from_environment(name: str) -> str | None:
     return os.environ.get(f"BUILDCACHE_{name}", "").strip() or None
+
+
+def switch(name: str, given: bool | None = None) -> bool:
+    if given is not None:
+        return bool(given)
+    spelled = from_environment(name) or "no"
+    if spelled.lower() not in (*_YES, *_NO):
+        raise UsageError(
+            f"BUILDCACHE_{name} must be 1, true, yes or on, or 0, false, no or off, not {spelled!r}"
+        )
+    return spelled.lower() in _YES
+
+
+def compile_mode(given: str | None) -> str:
+    if given is not None:
+        return choice("compile", given, COMPILE_MODES)
+    spelled = from_environment("COMPILE") or "auto"
+    modes = {**dict.fromkeys(_YES, "auto"), **dict.fromkeys(_NO, "never")}
+    return choice("BUILDCACHE_COMPILE", modes.get(spelled.lower(), spelled), COMPILE_MODES)
+
+
+def target_level(given: str | None) -> str | None:
+    return from_environment("TARGET") if given is None else given
+
+
+def choice(option: str, value: object, allowed: Sequence[str]) -> str:
+    spelled = str(value).strip().lower()
+    if spelled not in allowed:
+        raise UsageError(f"{option} must be one of {', '.join(allowed)}, not {value!r}")
+    return spelled
+
+
+def secret() -> str | None:
+    return from_environment("SECRET")
 
 
 def cache_folder(given: str | os.PathLike[str] | None) -> Path:

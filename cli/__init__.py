@@ -6,10 +6,13 @@ Commands import the library inside their bodies, so that each pays only for what
 import io
 import sys
 
-from buildcache.cli.app import app as _app
+from buildcache.cli.wrapping import run_if_plain as _run_if_plain
 
 
 def main() -> None:
+    _run_if_plain(sys.argv[1:])
+    from buildcache.cli.app import app
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    _app(prog_name="buildcache")
+    app(prog_name="buildcache")

@@ -3,9 +3,9 @@
 import typer
 
 from buildcache import __version__
-from buildcache.cli import building, inspecting, options, sharing, upkeep
+from buildcache.cli import building, inspecting, options, sharing, timing, upkeep
 from buildcache.cli.boundary import Boundary
-from buildcache.cli.commands import Command, ExecCommand, flattened
+from buildcache.cli.declaring import Command, ExecCommand, WrapCommand, flattened
 
 # Plain help needs no rich, whose import takes longer than all the rest.
 app = typer.Typer(
@@ -17,11 +17,14 @@ app = typer.Typer(
 )
 
 for _function in (
+    building.wrap,
     building.run,
     building.save,
     building.load,
     building.exec_,
     building.explain,
+    timing.bench,
+    timing.wait,
     inspecting.list_,
     inspecting.show,
     inspecting.stats,
@@ -35,7 +38,7 @@ for _function in (
     sharing.push,
     sharing.pull,
 ):
-    _kind = ExecCommand if _function is building.exec_ else Command
+    _kind = {building.exec_: ExecCommand, building.wrap: WrapCommand}.get(_function, Command)
     app.command(_function.__name__.rstrip("_"), cls=_kind)(flattened(_function))
 
 
@@ -45,6 +48,7 @@ def _top(context: typer.Context, version: options.Version = False) -> None:
 
     \b
     Examples:
+      buildcache wrap -- python serve.py        # caches what any program compiles
       buildcache run model.onnx                 # compiles; the next run is a hit
       buildcache save model.onnx --key search   # stores it under a name
       buildcache load search --input in.npz     # runs it without the source

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperGroup
 
 from buildcache.cli import terminal
-from buildcache.cli.commands import untyped
+from buildcache.cli.declaring import untyped
 from buildcache.errors import BuildCacheError, BuildCacheWarning, CacheMiss, UsageError
 
 FAILED, WRONG_USAGE, NOT_CACHED = 1, 2, 3
@@ -46,12 +46,17 @@ class Boundary(TyperGroup):
 
 @contextmanager
 def tidy_termination() -> Iterator[None]:
-    """Let SIGTERM unwind as Ctrl-C does, so that no child or temporary file is left behind."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    """Let other signals unwind as Ctrl-C does, so that no child or temporary file is left."""
+    previous = {
+        ending: signal.signal(ending, lambda number, _: sys.exit(128 + number))
+        for ending in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM)
+        if signal.getsignal(ending) != signal.SIG_IGN  # as under nohup
+    }
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for ending, handler in previous.items():
+            signal.signal(ending, handler)
 
 
 @contextmanager

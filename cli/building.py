@@ -1,4 +1,4 @@
-"""The commands that go through a session: run, save, load, exec and explain."""
+"""The commands that may compile: wrap, run, save, load, exec and explain."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from buildcache.cli import options, terminal
+from buildcache.cli import options, terminal, wrapping
 from buildcache.cli.boundary import tidy_termination
 from buildcache.cli.options import Build, Common, Policy, named, switch, text
 from buildcache.cli.terminal import Styled
 from buildcache.cli.wording import counted, duration, short
 from buildcache.errors import UsageError
+from buildcache.settings import COMPILE_MODES, compile_mode
 
 _COLOURS = {"hit": "green", "relinked": "blue"}
 
@@ -24,7 +25,7 @@ def run(
     common: Common,
     input: options.Inputs = None,
     output: options.Outputs = None,
-    compile: options.Compile = "auto",
+    compile: options.Compile = None,
     read_only: options.ReadOnly = False,
 ) -> None:
     """Build a model or load it from the cache, then run it.
@@ -54,7 +55,10 @@ def save(
     file: Annotated[
         str | None, text("--file", "PATH", "Store this file or folder instead, byte for byte.")
     ] = None,
-    compile: options.Compile = "auto",
+    compile: options.Compile = None,
+    no_source: Annotated[
+        bool, switch("--no-source", "Leave out the source, by which a key loads on any machine.")
+    ] = False,
 ) -> None:
     """Store a model or any file, and pin it against eviction.
 
@@ -66,12 +70,13 @@ def save(
     """
     with common.session(**build.of_session(), **policy._asdict()) as session:
         if model is not None and file is None:
-            report = session.build(model, **build.of_build(), compile=compile, pin=True).report
+            how: dict[str, Any] = {"compile": compile, "pin": True, "keep_source": not no_source}
+            report = session.build(model, **build.of_build() | how).report
         elif model is not None or file is None:
             raise UsageError("give either a MODEL or --file PATH")
         elif build.key is None:
             raise UsageError("--file needs a --key to load it by")
-        elif build.chooses_anything or compile != "auto":
+        elif build.chooses_anything or no_source or compile not in (None, "auto"):
             raise UsageError("--file stores bytes as they are, and takes no build option")
         else:
             report = session.save_file(file, key=build.key)
@@ -87,6 +92,7 @@ def load(
     engine: options.Engine = None,
     to: Annotated[str | None, text("--to", "PATH", "Restore what save --file stored.")] = None,
     force: Annotated[bool, switch("--force", "Let --to replace what is there.")] = False,
+    compile: options.Compile = None,
     read_only: options.ReadOnly = False,
 ) -> None:
     """Load a model without its source, or restore a file.
@@ -113,9 +119,45 @@ def load(
             from buildcache.inspection.trial import Trial
 
             trial = Trial(session, input, output)
-            model = session.load(key)
+            model = session.load(key, compile=compile)
             report, details = model.report, {} if input is None else {"outputs": trial.run(model)}
     common.answer({**vars(report), **details}, _report)
+
+
+def wrap(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
+    ],
+    policy: Policy,
+    compile: Annotated[
+        str | None,
+        text(
+            "--compile", "WHEN", "background (the default), auto, never or always.", *COMPILE_MODES
+        ),
+    ] = None,
+    cache_dir: options.CacheDir = None,
+    read_only: options.ReadOnly = False,
+    target: options.Target = None,
+) -> None:
+    """Cache what any Python program compiles, with no change to it.
+
+    It serves onnxruntime, OpenVINO, torch.compile and JAX, in the program's children too. The exit
+    status, signals and standard streams are the command's.
+
+    \b
+    Examples:
+      buildcache wrap -- python serve.py
+      buildcache wrap --compile auto -- pytest
+    """
+    from buildcache.cache import open_cache
+    from buildcache.engines.cpu import level_named
+
+    open_cache(cache_dir, max_size=policy.max_size, remote=policy.remote)  # refuses bad values
+    switches = {"STRICT": policy.strict, "READ_ONLY": read_only}
+    settings = {"DIR": cache_dir, "MAX_SIZE": policy.max_size, "REMOTE": policy.remote}
+    settings["COMPILE"] = None if compile is None else compile_mode(compile)
+    settings["TARGET"] = None if target is None else level_named(target)
+    wrapping.wrap(command, settings | {name: "1" for name, on in switches.items() if on})
 
 
 def exec_(
@@ -159,17 +201,19 @@ def exec_(
     raise typer.Exit(status)
 
 
-def explain(model: options.Model, build: Build, common: Common) -> None:
+def explain(
+    model: options.Model, build: Build, common: Common, remote: options.Remote = None
+) -> None:
     """Say whether a build would hit, and if not, why.
 
-    It compiles nothing, changes nothing, and does not ask the remote.
+    It compiles nothing and changes nothing.
 
     \b
     Examples:
       buildcache explain tuned.onnx
       buildcache explain model.onnx --engine openvino --key search
     """
-    with common.session(**build.of_session(), remote="") as session:
+    with common.session(**build.of_session(), remote=remote) as session:
         report = session.explain(model, **build.of_build())
     common.answer(vars(report), _verdict)
 

@@ -20,18 +20,18 @@ def list_(common: Common) -> None:
       buildcache list
       buildcache list --cache-dir /srv/cache --json
     """
-    from buildcache.inspection.entries import summary
+    from buildcache.inspection.entries import apart, summary
 
     with common.store() as store:
-        entries = list(map(summary, store.listing()))
-    common.answer({"cache_dir": str(store.folder), "entries": entries}, _listing)
+        entries = apart(map(summary, store.listing()))
+    common.answer({"cache_dir": str(store.folder), **entries}, _listing)
 
 
 def show(
     name: Annotated[str, named("NAME", "A graph key, or the start of a fingerprint.")],
     common: Common,
 ) -> None:
-    """Describe an entry: its fingerprint, tasks and sizes.
+    """Describe an entry: its fingerprint, needs, sizes and tasks.
 
     For a stored .om file, it gives the partitions, graphs, operators and tasks.
 
@@ -40,15 +40,15 @@ def show(
       buildcache show search
       buildcache show 3fa94c --json
     """
-    from buildcache.inspection.entries import describe
+    from buildcache.inspection.entries import apart, describe
 
     with common.store() as store:
         entries = describe(store, name)
-    common.answer({"entries": entries}, entry_view.entries)
+    common.answer(apart(entries), entry_view.entries)
 
 
 def stats(common: Common) -> None:
-    """Count hits, misses, time saved and bytes.
+    """Count hits, misses, time saved and spent, and bytes.
 
     \b
     Examples:
@@ -102,7 +102,10 @@ def graph(
 
 
 def _listing(cache: Mapping[str, Any]) -> Iterator[str]:
-    if not cache["entries"]:
+    # A kept source has a row only once it is all that its keys have left.
+    keys = {key for entry in cache["entries"] for key in entry["keys"]}
+    listed = cache["entries"] + [one for one in cache["sources"] if set(one["keys"]) - keys]
+    if not listed:
         yield f"no entries in {cache['cache_dir']}"
         return
     heading = ("ENTRY", "KIND", "NAME", "ENGINE", "STORED", "HITS", "LAST USED", "PINNED", "KEYS")
@@ -118,7 +121,7 @@ def _listing(cache: Mapping[str, Any]) -> Iterator[str]:
             "yes" if entry["pinned"] else "no",
             ", ".join(entry["keys"]) or "-",
         )
-        for entry in cache["entries"]
+        for entry in listed
     )
     yield from table(rows, heading, right=(4, 5))
 
@@ -133,6 +136,7 @@ def _stats(counts: Mapping[str, Any]) -> Iterator[str]:
         ("misses", f"{counts['misses']:,}"),
         ("faults", f"{counts['faults']:,}"),
         ("time saved", duration(counts["seconds_saved"])),
+        ("time spent", duration(counts["seconds_spent"])),
         ("raw", size(counts["raw_bytes"])),
         ("stored", size(counts["stored_bytes"])),
         ("unpacked", size(counts["unpacked_bytes"])),
@@ -140,7 +144,14 @@ def _stats(counts: Mapping[str, Any]) -> Iterator[str]:
     ]
     if counts["set_aside_bytes"]:
         rows.append(("set aside", f"{size(counts['set_aside_bytes'])}, in the folder damaged"))
-    return table(rows)
+    yield from table(rows)
+    if kinds := sorted(counts["kinds"].items()):
+        columns = ("entries", "hits", "misses")
+        cells = ((kind, *(f"{one[name]:,}" for name in columns)) for kind, one in kinds)
+        yield from ("", *table(cells, ("KIND", *map(str.upper, columns)), right=(1, 2, 3)))
+    if jobs := counts["failed_jobs"]:
+        yield from ("", Styled("Background builds that failed", "yellow"))
+        yield from table(((job["name"], job["error"]) for job in jobs), indent=2)
 
 
 def _graph(result: Mapping[str, Any]) -> Iterator[str]:

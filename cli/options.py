@@ -9,6 +9,8 @@ from typer import Argument, Option
 
 from buildcache.cli import parsing, terminal
 from buildcache.errors import BuildCacheError
+from buildcache.printable import printable
+from buildcache.settings import COMPILE_MODES
 
 if TYPE_CHECKING:
     from buildcache.session import Session
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 def complete_key(ctx: typer.Context, incomplete: str) -> list[str]:
     with suppress(BuildCacheError), Common(ctx.params.get("cache_dir")).store() as store:
         keys = {key for listed in store.listing() for key in listed.keys}
-        return sorted(key for key in keys if key.startswith(incomplete))
+        return sorted(key for key in keys if key.startswith(incomplete) and printable(key) == key)
     return []
 
 
@@ -48,12 +50,24 @@ Engine = Annotated[
     text("--engine", "NAME", "onnxruntime, openvino or iree.", "onnxruntime", "openvino", "iree"),
 ]
 Compile = Annotated[
-    str,
-    text("--compile", "WHEN", "auto (the default), never or always.", "auto", "never", "always"),
+    str | None,
+    text("--compile", "WHEN", "auto (the default), background, never or always.", *COMPILE_MODES),
 ]
 Inputs = Annotated[str | None, text("--input", "F.npz", "Read the inputs, by name.")]
 Outputs = Annotated[str | None, text("--output", "F.npz", "Write the outputs, by name.")]
+Target = Annotated[
+    str | None,
+    text(
+        "--target",
+        "LEVEL",
+        "Build for every CPU of a level: x86-64-v2, -v3 or -v4.",
+        *("x86-64-v2", "x86-64-v3", "x86-64-v4"),
+    ),
+]
 ReadOnly = Annotated[bool, switch("--read-only", "Serve hits, and write nothing to the cache.")]
+CacheDir = Annotated[
+    str | None, text("--cache-dir", "FOLDER", "The cache; else BUILDCACHE_DIR, or the user's.")
+]
 MaxSize = Annotated[
     str | None, text("--max-size", "SIZE", "The cache's cap; else BUILDCACHE_MAX_SIZE, or 20GiB.")
 ]
@@ -63,17 +77,17 @@ Remote = Annotated[
 
 
 class Common(NamedTuple):
-    cache_dir: Annotated[
-        str | None, text("--cache-dir", "FOLDER", "The cache; else BUILDCACHE_DIR, or the user's.")
-    ] = None
+    cache_dir: CacheDir = None
     json: Annotated[bool, switch("--json", "Print one JSON document.")] = False
 
     @contextmanager
-    def session(self, **settings: Any) -> Iterator["Session"]:
-        from buildcache.session import Session
+    def session(self, **given: Any) -> Iterator["Session"]:
+        from buildcache.session import Session, cache_of
 
+        # A switch that is left out is the environment's to set.
+        settings = {name: value for name, value in given.items() if value is not False}
         with Session(self.cache_dir, **settings) as session, terminal.Progress() as progress:
-            session._context.progress = progress.show
+            cache_of(session).progress = progress.show
             yield session
 
     @contextmanager
@@ -130,12 +144,17 @@ class Build(NamedTuple):
         list[str] | None,
         text("--engine-option", "NAME=VALUE", "An engine's own option; JSON or text. Repeatable."),
     ] = None
+    target: Target = None
     pack: Annotated[
         list[str] | None, text("--pack", "FILE", "Prebuilt kernels to search. Repeatable.")
     ] = None
     trust_file_times: Annotated[
-        bool, switch("--trust-file-times", "Skip hashing a file whose times are unchanged.")
-    ] = False
+        bool | None,
+        switch(
+            "--trust-file-times/--no-trust-file-times",
+            "Skip hashing a file whose times are unchanged. By default, where that is safe.",
+        ),
+    ] = None
 
     @property
     def chooses_anything(self) -> bool:
@@ -159,4 +178,5 @@ class Build(NamedTuple):
             "partition": self.partition,
             "generalize": self.generalize,
             "engine_options": dict(map(parsing.engine_option, self.engine_option or ())),
+            "target": self.target,
         }

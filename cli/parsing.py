@@ -41,3 +41,11 @@ def seconds(age: str) -> float:
             if unit.startswith(match[2]):
                 return float(match[1]) * length
     raise UsageError(f"{age!r} is not an age: write it like 45m, 12h, 30d or 2w")
+
+
+def timeout(text: str) -> float:
+    """In seconds, unless it has a unit."""
+    try:
+        return seconds(text if text.rstrip()[-1:].isalpha() else f"{text}s")
+    except UsageError:
+        raise UsageError(f"--timeout is written like 30, 0.5 or 10m, not {text!r}") from None

@@ -1,4 +1,4 @@
-"""The commands that move entries between caches: export, import, push and pull."""
+"""The commands that move entries between caches: export, import, push, pull, and prune --remote."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from buildcache import settings
-from buildcache.cli import options
+from buildcache.cli import options, terminal
 from buildcache.cli.options import Common, switch, text
-from buildcache.cli.wording import counted, size
+from buildcache.cli.wording import counted, short, size
 from buildcache.errors import UsageError
 
 if TYPE_CHECKING:
     from buildcache.sharing import Remote
+
+_NoSource = Annotated[bool, switch("--no-source", "Leave out the sources that saved keys keep.")]
 
 
 def export(
@@ -24,6 +26,7 @@ def export(
     kernels: Annotated[
         bool, switch("--kernels", "Write only the kernels, as a pack for --pack.")
     ] = False,
+    no_source: _NoSource = False,
 ) -> None:
     """Write entries to a bundle, or their kernels to a pack.
 
@@ -34,10 +37,10 @@ def export(
       buildcache export search --output search.bundle
       buildcache export search --kernels --output search.pack
     """
-    from buildcache.artifacts.placing import output_file
+    from buildcache.frontends.placing import output_file
     from buildcache.sharing import export_bundle, export_pack
 
-    write = export_pack if kernels else export_bundle
+    write = export_pack if kernels else partial(export_bundle, sources=not no_source)
     with common.store("Exporting") as store:
         moved = write(store, names or (), output_file(output, store.folder), secret=_secret())
     common.answer({**moved._asdict(), "path": output}, partial(_moved, f"wrote {output}"))
@@ -57,7 +60,7 @@ def import_(
       buildcache import search.bundle
       buildcache import ./ge_cache
     """
-    from buildcache.ge.folder import import_folder
+    from buildcache.frontends.files.ge_folder import import_folder
     from buildcache.sharing import import_bundle
 
     source = Path(path).expanduser()
@@ -71,8 +74,15 @@ def import_(
         common.answer(moved._asdict(), partial(_moved, f"imported {path}"))
 
 
-def push(common: Common, names: options.NamesOrAll = None, remote: options.Remote = None) -> None:
+def push(
+    common: Common,
+    names: options.NamesOrAll = None,
+    remote: options.Remote = None,
+    no_source: _NoSource = False,
+) -> None:
     """Send entries to the remote; only missing chunks move.
+
+    The remote's graph keys move if they are named, or if nothing is.
 
     \b
     Examples:
@@ -81,7 +91,7 @@ def push(common: Common, names: options.NamesOrAll = None, remote: options.Remot
     """
     target = _remote(remote)
     with common.store("Pushing") as store:
-        moved = target.push(store, names or ())
+        moved = target.push(store, names or (), sources=not no_source)
     common.answer(moved._asdict(), partial(_moved, f"pushed to {target.url}"))
 
 
@@ -90,6 +100,7 @@ def pull(
     names: options.NamesOrAll = None,
     remote: options.Remote = None,
     max_size: options.MaxSize = None,
+    no_source: _NoSource = False,
 ) -> None:
     """Fetch entries from the remote, and verify them.
 
@@ -99,8 +110,21 @@ def pull(
     """
     source = _remote(remote)
     with common.store("Pulling", max_size) as store:
-        moved = source.pull(store, names or ())
+        moved = source.pull(store, names or (), sources=not no_source)
     common.answer(moved._asdict(), partial(_moved, f"pulled from {source.url}"))
+
+
+def prune_remote(
+    common: Common, url: str, max_size: int | None, older_than: float | None, dry_run: bool
+) -> None:
+    from buildcache.inspection.entries import apart, identity
+
+    remote = _remote(url)
+    with terminal.Progress() as progress:
+        progress.show("Pruning")
+        result = remote.prune(max_size, older_than, dry_run)
+    entries = apart(map(identity, result.entries))
+    common.answer({**result._asdict(), **entries, "dry_run": dry_run}, _pruned)
 
 
 def _secret() -> str | None:
@@ -118,7 +142,16 @@ def _remote(given: str | None) -> "Remote":
 
 def _moved(what: str, moved: Mapping[str, Any]) -> Iterator[str]:
     held = f"{counted(moved['entries'], 'entry')}, {counted(moved['kernels'], 'kernel')}"
+    held += f", {counted(moved['sources'], 'source')}" if moved["sources"] else ""
     yield f"{what}: {held}; {size(moved['bytes'])} in {counted(moved['chunks'], 'chunk')}"
+
+
+def _pruned(result: Mapping[str, Any]) -> Iterator[str]:
+    remove, free = ("would remove", "would free") if result["dry_run"] else ("removed", "freed")
+    for entry in result["entries"] + result["sources"]:
+        yield f"{remove} {short(entry['fingerprint'])} {entry['name']}"
+    what = f"{counted(len(result['entries']), 'entry')}, {counted(result['objects'], 'object')}"
+    yield f"{free} {size(result['freed_bytes'])}: {what}; {size(result['remaining_bytes'])} left"
 
 
 def _imported_keys(result: Mapping[str, Any]) -> Iterator[str]:

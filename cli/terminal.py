@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
+from buildcache.printable import UNPRINTABLE, printable
+
 if TYPE_CHECKING:
     import rich.progress
-
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Styled(str):
@@ -26,18 +26,14 @@ class Styled(str):
         return line
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name cannot break a line or drive the terminal."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def print_lines(lines: Iterable[str], *, err: bool = False) -> None:
     typer.echo("".join(f"{_rendered(line)}\n" for line in lines), nl=False, err=err)
 
 
 def print_json(document: Mapping[str, Any]) -> None:
-    # A file name that is not UTF-8 comes out as JSON's own \u escapes.
-    typer.echo(json.dumps(document, indent=2, ensure_ascii=False).encode(errors="backslashreplace"))
+    text = json.dumps(document, indent=2, ensure_ascii=False)
+    # JSON's own escapes, so that a reader gets the exact text back.
+    typer.echo(re.sub(f"(?!\n){UNPRINTABLE}", lambda c: f"\\u{ord(c[0]):04x}", text).encode())
 
 
 def complain(kind: str, message: str) -> None:
@@ -88,7 +84,8 @@ class Progress:
         with self._lock:
             if stage and sys.stderr.isatty():
                 self._display = self._display or _started_display()
-                self._display.update(self._display.task_ids[0], description=stage, refresh=True)
+                [task] = self._display.task_ids
+                self._display.update(task, description=printable(stage), refresh=True)
             elif self._display is not None:
                 self._display.stop()
                 self._display = None

@@ -1,6 +1,6 @@
 """Rank sentences by their likeness to the first, with MiniLM. The second run is a hit.
 
-Needs: pip install huggingface-hub "tokenizers>=1"
+Needs: pip install huggingface-hub "tokenizers<1"
 """
 
 import sys
@@ -20,7 +20,7 @@ SENTENCES = [
 
 
 def embed(sentences: list[str]) -> np.ndarray:
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     encoded = tokenizer.encode_batch(sentences)
     mask = np.array([one.attention_mask for one in encoded])
 

@@ -11,6 +11,11 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long campaigns, not samples")
 
 
+def pytest_configure(config):
+    if config.getoption("--full"):
+        config.pluginmanager.unregister(name="faulthandler")  # Campaigns outlast its limit.
+
+
 @pytest.fixture
 def full(request):
     return request.config.getoption("--full")

@@ -6,8 +6,11 @@ import wave
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from tests.models import LJSPEECH, download, mlp, save
+from tests.support.models import LJSPEECH, download, mlp, save
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -1,36 +1,49 @@
-"""The package as users get it: from a wheel or a git URL, outside the checkout, with no extras."""
+"""The package as users get it: from a clone, a wheel or a git URL, with no extras."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-from tests.models import mlp, save
+import pytest
+
+from tests.support.manual import examples_of, write_inputs
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ("buildcache", "cli", "migrations", "pyproject.toml", "README.md")
 
 
-def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
-    def run(*command, status=0):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+@pytest.mark.slow
+def test_the_readme_s_examples_run_in_a_clone_and_from_a_wheel_and_a_git_url(tmp_path):
+    def run(*command, status=0, cwd=tmp_path):
+        path = os.pathsep.join([str(tools), os.environ["PATH"]])
+        environment = os.environ | {"PATH": path, "BUILDCACHE_DIR": f"{cwd}.cache"}
+        done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
         assert done.returncode == status, done.stdout + done.stderr
         return done
 
-    def outcomes(cache):
-        command = (tools / "buildcache", "run", model, "--cache-dir", cache, "--json")
-        return [json.loads(run(*command).stdout)["outcome"] for _ in range(2)]
+    def follow_the_readme(folder):
+        write_inputs(folder)
+        command = (tools / "buildcache", "run", "model.onnx", "--json")
+        outcomes = [json.loads(run(*command, cwd=folder).stdout)["outcome"] for _ in range(2)]
+        assert outcomes == ["built", "hit"]
+        for language, text in examples_of(ROOT / "README.md"):
+            if "torch" not in text:
+                run("python" if language == "python" else "sh", "-c", text, cwd=folder)
 
     clone, tools = tmp_path / "clone", tmp_path / "venv" / "bin"
     clone.mkdir()
     for name in SOURCES:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, clone / name)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, clone / name, symlinks=True)
+        else:
+            shutil.copy(ROOT / name, clone / name)
     author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     for step in (("init",), ("add", *SOURCES, ":!*.pyc"), (*author, "commit", "-m", "Test")):
         run("git", "-C", clone, *step)
-    model = save(mlp(), tmp_path / "model.onnx")
 
     run(sys.executable, "-m", "build", "--outdir", "dist", clone)
     [wheel] = (tmp_path / "dist").glob("*.whl")
@@ -45,11 +58,13 @@ def test_a_wheel_and_a_git_url_each_run_the_main_job(tmp_path):
 
     run(sys.executable, "-m", "venv", "venv")
     run(tools / "pip", "install", "--no-compile", wheel)
-    assert outcomes("from wheel") == ["built", "hit"]
-    refusal = run(tools / "buildcache", "run", model, "--engine", "openvino", status=1).stderr
-    assert 'pip install ".[openvino]"' in refusal
+    follow_the_readme(tmp_path / "from wheel")
+    command = (tools / "buildcache", "run", "from wheel/model.onnx", "--engine", "openvino")
+    assert 'pip install ".[openvino]"' in run(*command, status=1).stderr
 
     run(tools / "pip", "uninstall", "--yes", "buildcache")
     run(tools / "pip", "install", f"git+{clone.as_uri()}")
-    assert outcomes("from git") == ["built", "hit"]
+    follow_the_readme(tmp_path / "from git")
     assert "second process: hit" in run(tools / "python", ROOT / "examples" / "demo.py").stdout
+
+    follow_the_readme(clone)  # There, Python finds the clone's package before the installed one.

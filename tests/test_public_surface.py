@@ -3,17 +3,21 @@
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
 
+import pytest
 import typer
 
+from tests.support import release1
+
 PINNED = Path(__file__).with_name("public_surface.txt")
-MODULES = ("buildcache", "buildcache.engines", "buildcache.ge", "buildcache.ir")
+MODULES = ("buildcache", "buildcache.engines", "buildcache.ge", "buildcache.ir", "buildcache.torch")
 # Users get these from a session and never make them.
 RETURNED = (
     "buildcache.runtime.model.Model",
     "buildcache.runtime.model.PortInfo",
-    "buildcache.artifacts.commands.CommandResult",
+    "buildcache.frontends.command.recipe.CommandResult",
 )
 
 
@@ -43,6 +47,7 @@ def members(name, kind):
 
 
 def python_surface():
+    pytest.importorskip("torch")
     names = [
         f"{one}.{name}" for one in MODULES for name in importlib.import_module(one).__all__
     ] + [*RETURNED[1:]]
@@ -76,6 +81,14 @@ def surface():
 
 def test_the_public_surface_is_what_is_pinned():
     assert surface() == PINNED.read_text().splitlines()
+
+
+def test_release_1_s_surface_is_part_of_today_s():
+    """Some defaults are now None, which is the same unless a new variable is set."""
+    today = {*surface()}
+    then = (release1.folder() / "tests" / PINNED.name).read_text().splitlines()
+    settable = re.compile(r"\b(compile|read_only|strict|trust_file_times)=[^)]+")
+    assert [line for line in then if not {line, settable.sub(r"\1=None", line)} & today] == []
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.models import (
+from tests.support.models import (
     JOHN,
     LJSPEECH,
     MINILM,
@@ -17,7 +17,9 @@ from tests.models import (
     reference,
     tokens,
 )
-from tests.processes import in_new_process
+from tests.support.processes import in_new_process
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """Turns literals and what is computed from constants into initializers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx_ir
 from numpy.typing import NDArray
 
 from buildcache import ir
+from buildcache.compiler import types
 from buildcache.engines.onnxruntime import evaluate
 from buildcache.errors import EngineError
 
@@ -19,6 +20,13 @@ _NEVER_FOLDED = frozenset(
     {
         *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike"),
         *("RandomUniform", "RandomUniformLike", "DequantizeLinear"),
+    }
+)
+# These copy numbers, or round them once, whatever precision an engine computes in.
+_EXACT_OPS = frozenset(
+    {
+        *("Cast", "CastLike", "Concat", "Constant", "ConstantOfShape", "Expand", "Flatten"),
+        *("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
     }
 )
 
@@ -57,23 +65,26 @@ def may_fold(node: ir.Node) -> bool:
     )
 
 
+def rounds_alike(node: ir.Node, dtypes: Iterable[ir.DataType | None]) -> bool:
+    """Whether a node with ports of these types gives, folded, what it would inside a kernel."""
+    return node.op_type in _EXACT_OPS or types.HALVES.isdisjoint(dtypes)
+
+
 def compute(
     model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]
 ) -> list[NDArray[Any]] | None:
-    """The values of constant nodes, or None if that must be left to the engine."""
+    """The values of constant nodes, or None if that must be left to the engine.
+
+    The outputs must be of plain types: onnxruntime hands float8 over as bytes.
+    """
     region = ir.copy_region(model, nodes, [], outputs)
     for node in region.graph:
         for value in node.outputs:
             value.type = value.shape = None
     try:
-        results = evaluate(ir.to_proto(region).SerializeToString())
+        return evaluate(ir.to_proto(region).SerializeToString())
     except EngineError:
         return None
-    plain = all(
-        getattr(result, "dtype", None) is not None and result.dtype.kind in "biuf"
-        for result in results
-    )
-    return results if plain else None
 
 
 def replace_with(

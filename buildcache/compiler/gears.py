@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from buildcache.compiler.types import dimension
+from buildcache import ir
+from buildcache.compiler.request import Gear
+from buildcache.compiler.types import declared_values, dimension, is_tensor, type_of
 from buildcache.engines import Engine
 from buildcache.errors import UsageError
+from buildcache.formats.root import admits, bounds, shape_text, static_shape
+from buildcache.formats.root_pb2 import RootModel, Type
 from buildcache.kernels.generalize import generalize
-from buildcache.keys.request import Gear
-from buildcache.model.root import admits, bounds, shape_text, static_shape
-from buildcache.model.root_pb2 import RootModel, Type
 
 
 def resolve_gears(root: RootModel, gears: Sequence[Gear]) -> list[list[Type]]:
@@ -25,8 +26,41 @@ def resolve_gears(root: RootModel, gears: Sequence[Gear]) -> list[list[Type]]:
     return [resolved[key] for key in sorted(resolved, key=breadth)]
 
 
+def override_shapes(model: ir.Model, gears: Sequence[Gear]) -> bool:
+    """Open each declared size that a gear contradicts, as GE does. Returns whether any was."""
+    opened = {value: _opened(value, gears) for value in model.graph.inputs}
+    changed = {value: shape for value, shape in opened.items() if shape is not value.shape}
+    for value, shape in changed.items():
+        value.shape = shape
+    # What the model says of its other values was true of the old sizes.
+    for value in declared_values(model) if changed else ():
+        if value.shape is not None:
+            keeps_rank = all(shape is not None for shape in changed.values())
+            value.shape = ir.Shape([None] * len(value.shape)) if keeps_rank else None
+    return bool(changed)
+
+
+def _opened(value: ir.Value, gears: Sequence[Gear]) -> ir.Shape | None:
+    given = [gear[value.name] for gear in gears if value.name in gear]
+    if not given or value.shape is None or not is_tensor(value):
+        return value.shape
+    if any(len(sizes) != len(value.shape) for sizes in given):
+        return None
+    axes = list(zip(value.shape, *given, strict=True))
+    stale = [isinstance(size, int) and size >= 0 and set(new) != {size} for size, *new in axes]
+    sizes = [None if opens else size for size, opens in zip(value.shape, stale, strict=True)]
+    return ir.Shape(sizes) if any(stale) else value.shape
+
+
 def declared_shapes(root: RootModel) -> list[Type]:
     return _resolve(root, {})
+
+
+def with_room_for_default(value: ir.Value, accepted: Type) -> Type:
+    """A run may leave out an input that has a default, whatever shape its gear gives it."""
+    if value.const_value is None or admits(accepted, value.const_value.shape.numpy()):
+        return accepted
+    return type_of(value)
 
 
 def widened_shapes(

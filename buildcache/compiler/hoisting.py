@@ -1,11 +1,14 @@
 """Computes once, at link time, what an engine would have folded had it seen the weights."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from buildcache import ir
 from buildcache.compiler import constants, types
+from buildcache.compiler.inference import element_types
 from buildcache.compiler.weights import weights_of
-from buildcache.ir._order import post_order, predecessors
+from buildcache.ir.toolkit import post_order, predecessors, record_origins
 
 # Their results can be far larger than what they are made from.
 _GROWING_OPS = frozenset({"ConstantOfShape", "Expand", "OneHot", "Range", "Tile"})
@@ -15,27 +18,26 @@ _MAX_HOISTED_BYTES = 1 << 30
 
 def hoist(model: ir.Model) -> None:
     """Replace what depends on weights and constants alone by new weights."""
-    graph = model.graph
     weights = weights_of(model)
-    constant: set[ir.Node | None] = set()
-    derived: dict[ir.Node | None, None] = {}
-    for node in graph:
-        inputs = [value for value in node.inputs if value is not None]
-        if (
-            all(types.is_constant(value) or value.producer() in constant for value in inputs)
-            and node.op_type not in _GROWING_OPS
-            and constants.may_fold(node)
-        ):
-            constant.add(node)
-            if any(value.producer() in derived or value in weights for value in inputs):
-                derived[node] = None
-    nodes = [node for node in derived if node is not None]
-    outputs = [
-        value
-        for node in nodes
-        for value in node.outputs
-        if any(user not in derived for user, _ in value.uses())
-    ]
+    if not (nodes := _derived(model.graph, weights, lambda _: True)):
+        return
+    dtypes = element_types(model, post_order(nodes, predecessors))
+
+    def is_safe(node: ir.Node) -> bool:
+        ports = filter(None, (*node.inputs, *node.outputs))
+        return constants.rounds_alike(node, map(dtypes.get, ports))
+
+    derived = dict.fromkeys(_derived(model.graph, weights, is_safe))
+
+    def results_of(node: ir.Node) -> list[ir.Value]:
+        return [v for v in node.outputs if any(user not in derived for user, _ in v.uses())]
+
+    # A weight has a plain type, so a node that ends in another stays with the engine.
+    for node in reversed(list(derived)):
+        if not types.PLAIN.issuperset(map(dtypes.get, results_of(node))):
+            del derived[node]
+    nodes = list(derived)
+    outputs = [value for node in nodes for value in results_of(node)]
     needed = post_order(nodes, predecessors)
     tensors = {v: v.const_value for node in needed for v in node.inputs if v and v.const_value}
     if not outputs or sum(tensor.nbytes for tensor in tensors.values()) > _MAX_HOISTED_BYTES:
@@ -44,7 +46,27 @@ def hoist(model: ir.Model) -> None:
     if results is not None:
         for value, result in zip(outputs, results, strict=True):
             constants.make_constant(value, ir.Tensor(result), literal=False)
-        graph.remove(nodes, safe=True)
+        model.graph.remove(nodes, safe=True)
+
+
+def _derived(
+    graph: ir.Graph, weights: set[ir.Value], allowed: Callable[[ir.Node], bool]
+) -> list[ir.Node]:
+    """The nodes, in order, that need a weight and nothing that a run gives."""
+    constant: set[ir.Node | None] = set()
+    derived: dict[ir.Node, None] = {}
+    for node in graph:
+        inputs = [value for value in node.inputs if value is not None]
+        if (
+            all(types.is_constant(value) or value.producer() in constant for value in inputs)
+            and node.op_type not in _GROWING_OPS
+            and constants.may_fold(node)
+            and allowed(node)
+        ):
+            constant.add(node)
+            if any(value.producer() in derived or value in weights for value in inputs):
+                derived[node] = None
+    return list(derived)
 
 
 def fold_batch_norms(model: ir.Model) -> None:
@@ -71,6 +93,7 @@ def fold_batch_norms(model: ir.Model) -> None:
             graph.register_initializer(value)
             conv.replace_input_with(index, value)
         norm.outputs[0].replace_all_uses_with(conv.outputs[0])
+        record_origins([conv], [conv, norm])
         graph.remove(norm, safe=True)
 
 

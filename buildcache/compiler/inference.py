@@ -1,13 +1,15 @@
 """Gives every value of a graph the type that follows from its inputs, so that it can be cut.
 
-Shapes that the model declares for inner values are dropped, as they are often stale. A dimension
-with bounds is named after them, which lets ONNX's inference carry the bounds along.
+Shapes that the model declares are dropped, as they are often stale, and so are inferred ones that
+an engine may disagree with. A dimension with bounds is named after them, which lets ONNX's
+inference carry the bounds along.
 """
 
 import math
 import re
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,9 +17,9 @@ import onnx_ir
 from onnx_ir import serde
 
 from buildcache import ir
-from buildcache.compiler import constants, types
+from buildcache.compiler import constants, doubts, types
 from buildcache.engines import Range
-from buildcache.ir._signatures import Signatures, tensor_signature
+from buildcache.ir.toolkit import Signatures, operands, tensor_signature
 from buildcache.kernels.descriptor import Shape
 
 # Shape arithmetic is small. Anything larger is the engine's to compute.
@@ -29,6 +31,7 @@ class _Inferred(NamedTuple):
     types: list[onnx_ir.TypeProtocol | None]
     shapes: list[ir.Shape | None]
     values: list[onnx_ir.TensorProtocol] | None = None
+    doubtful: bool = False
 
 
 def bounded_shape(ranges: Shape) -> ir.Shape | None:
@@ -44,8 +47,12 @@ def inferred_ranges(value: ir.Value) -> Shape:
     return _ranges(value.shape)
 
 
-def infer_and_fold(model: ir.Model) -> None:
-    """Type all values in one pass, folding small constants and the shapes that are known."""
+def infer_and_fold(model: ir.Model) -> set[ir.Value]:
+    """Type all values in one pass, folding small constants and the shapes that are known.
+
+    Returns the values whose shapes are in doubt, which only the engine can settle.
+    """
+    in_doubt: set[ir.Value] = set()
     known: dict[Hashable, _Inferred] = {}
     for node in list(model.graph):
         if (literal := constants.literal_of(node)) is not None:
@@ -62,6 +69,17 @@ def infer_and_fold(model: ir.Model) -> None:
             continue
         for value, kind, shape in zip(node.outputs, inferred.types, inferred.shapes, strict=True):
             value.type, value.shape = kind or value.type, shape
+        if inferred.doubtful or (in_doubt and not in_doubt.isdisjoint(operands(node))):
+            in_doubt.update(value for value in node.outputs if _static(value.shape) is None)
+    return in_doubt
+
+
+def element_types(model: ir.Model, nodes: Sequence[ir.Node]) -> dict[ir.Value, ir.DataType]:
+    """The dtypes of the tensors that some sorted nodes, which need only constants, use and make."""
+    given = {v: v.const_value.dtype for n in nodes for v in n.inputs if v and v.const_value}
+    found = infer_types(ir.copy_region(model, nodes, list(given), []))
+    made = zip((value for node in nodes for value in node.outputs), found, strict=True)
+    return given | {v: kind.dtype for v, (kind, _) in made if type(kind) is onnx_ir.TensorType}
 
 
 def _key(node: ir.Node) -> Hashable:
@@ -84,27 +102,36 @@ def _is_small(value: ir.Value) -> bool:
 
 
 def _infer(model: ir.Model, node: ir.Node) -> _Inferred:
-    operands = list(dict.fromkeys([*filter(None, node.inputs), *ir.captures(node)]))
-    unknown = [value for value in operands if not _is_small(value)]
-    result = _Inferred([None] * len(node.outputs), [None] * len(node.outputs))
+    used = dict.fromkeys([*filter(None, node.inputs), *ir.captures(node)])
+    unknown = [value for value in used if not _is_small(value)]
+    nothing: list[Any] = [None] * len(node.outputs)
     if any(value.type is None for value in unknown):
-        return result
+        return _Inferred(nothing, nothing)
     region = ir.copy_region(model, [node], unknown, [])
-    [twin] = region.graph
-    for value in twin.outputs:
-        value.type = value.shape = None
-    try:
-        typed = onnx.shape_inference.infer_shapes(ir.to_proto(region)).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return result
-    found = {info.name: info.type for info in typed.value_info}
-    for index, name in enumerate(typed.node[0].output):
-        if name in found:
-            result.types[index], result.shapes[index] = _read_type(found[name])
+    found = infer_types(region)
+    result = _Inferred([kind for kind, _ in found], [shape for _, shape in found])
+    has_body = region.functions or ir.subgraphs(node)
+    if doubts.may_be_doubtful(region) if has_body else doubts.is_doubtful(node):
+        return result._replace(shapes=nothing, doubtful=any(s is not None for s in result.shapes))
     if node.op_type == "Reshape" and result.shapes[0] is None and len(node.inputs) == 2:
         length = _static(node.inputs[1].shape if node.inputs[1] else None)
         result.shapes[0] = ir.Shape([None] * length[0], frozen=True) if length else None
     return result._replace(values=_fold(model, node, result, constant=not unknown))
+
+
+def infer_types(region: ir.Model) -> list[tuple[onnx_ir.TypeProtocol | None, ir.Shape | None]]:
+    """The type and shape of each output of each node, whatever was declared."""
+    for value in types.declared_values(region):
+        value.shape = None
+    for node in region.graph:
+        for value in node.outputs:
+            value.type = None
+    proto = ir.to_proto(region)
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        proto = onnx.shape_inference.infer_shapes(proto)
+    found = {info.name: info.type for info in proto.graph.value_info}
+    names = (name for node in proto.graph.node for name in node.output)
+    return [_read_type(found[name]) if name in found else (None, None) for name in names]
 
 
 def _read_type(proto: onnx.TypeProto) -> tuple[onnx_ir.TypeProtocol | None, ir.Shape | None]:
@@ -124,7 +151,7 @@ def _fold(
         return None
     if node.op_type in ("Shape", "Size") and node.inputs and node.inputs[0] is not None:
         sizes = _static(node.inputs[0].shape)
-        if sizes is None:
+        if sizes is None or math.prod(sizes) >= 1 << 63:
             return None
         axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
         return [
@@ -135,7 +162,9 @@ def _fold(
     shapes = [_static(shape) for shape in inferred.shapes]
     if not constant or any(one is None or math.prod(one) > _MAX_FOLDED_ELEMENTS for one in shapes):
         return None
-    if not all(kind is not None and kind.dtype in types.PLAIN for kind in inferred.types):
+    made = [kind.dtype if kind else None for kind in inferred.types]
+    used = [value.dtype for value in node.inputs if value is not None]
+    if not types.PLAIN.issuperset(made) or not constants.rounds_alike(node, [*used, *made]):
         return None
     results = constants.compute(model, [node], node.outputs)
     return None if results is None else [ir.Tensor(result) for result in results]

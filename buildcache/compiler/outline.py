@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from buildcache import ir
 from buildcache.compiler import constants, types
-from buildcache.compiler.gears import resolve_gears
+from buildcache.compiler.gears import override_shapes, resolve_gears
+from buildcache.compiler.prebuilt import note_wishes
+from buildcache.compiler.request import Request, VariableSpec
 from buildcache.compiler.weights import WeightDigests, decides_shapes
 from buildcache.digests import digest
 from buildcache.engines import Engine
 from buildcache.errors import UsageError
-from buildcache.ir._fingerprint import structure
-from buildcache.keys.request import Request, VariableSpec
-from buildcache.model.root import FORMAT_VERSION, admits, tensor_type, type_text
-from buildcache.model.root_pb2 import Port, RootModel, Type, Variable
+from buildcache.formats.root import FORMAT_VERSION, admits, tensor_type, type_text
+from buildcache.formats.root_pb2 import Port, RootModel, Type, Variable
+from buildcache.ir.toolkit import source_names, structure
 
 # Before this, every initializer had to be listed as an input, and none could be overridden.
 _OVERRIDABLE_SINCE = 4
@@ -28,13 +29,18 @@ class Outline(NamedTuple):
     structure: str
     gears: list[list[Type]]
     digests: WeightDigests
+    edited: bool
+    """Whether the model now says something other than its source, which an engine may refuse."""
 
 
 def outline(model: ir.Model, request: Request, engine: Engine) -> Outline:
     """Takes over `model`."""
     graph = model.graph
     constants.lift_large_literals(graph)
-    described, weights = structure(model, lambda _: None)
+    overridden = request.overrides and override_shapes(model, request.gears)
+    order = ir.canonical_order(graph)
+    described, weights = structure(model, lambda _: None, order)
+    edited = note_wishes(model) or overridden
     if model.ir_version < _OVERRIDABLE_SINCE or not engine.full_onnx:
         for value in [value for value in graph.inputs if value.is_initializer()]:
             constants.freeze_input(graph, value)
@@ -46,6 +52,7 @@ def outline(model: ir.Model, request: Request, engine: Engine) -> Outline:
         engine_options=json.dumps(request.engine_options),
         weights_mode=request.weights,
         partition=request.partition,
+        source_names=source_names(order, weights),
     )
     deciding = decides_shapes(graph) if request.generalize else set()
     for value in graph.inputs:
@@ -63,6 +70,7 @@ def outline(model: ir.Model, request: Request, engine: Engine) -> Outline:
         digest(described, port_names(graph)),
         resolve_gears(root, request.gears),
         digests,
+        edited,
     )
 
 

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 
 from buildcache import ir
-from buildcache.compiler import hoisting, regions, types
+from buildcache.compiler import doubts, hoisting, precision, regions, types
+from buildcache.compiler.gears import with_room_for_default
 from buildcache.compiler.inference import bounded_shape, infer_and_fold
 from buildcache.compiler.outline import port_names
-from buildcache.compiler.units import Unit, UnitMaker
+from buildcache.compiler.units import Unit, UnitMaker, copy_graph
 from buildcache.compiler.weights import WeightDigests, decides_shapes, weights_of
-from buildcache.digests import digest
 from buildcache.engines import Engine
-from buildcache.ir._aliases import VIEW_OPS
-from buildcache.keys.fingerprint import machine_parts
-from buildcache.model.root import bounds
-from buildcache.model.root_pb2 import Type
+from buildcache.formats.root import bounds
+from buildcache.formats.root_pb2 import Type
+from buildcache.ir.toolkit import VIEW_OPS
+from buildcache.kernels.machine import kernel_contexts
 
 
 class Plan:
@@ -33,20 +33,18 @@ class Plan:
         self.accepts, self.engine = accepts, engine
         self.whole = partition == "whole"
         self.defaults_in_kernel = self.whole and not bind
-        self.model = ir.copy_region(source, source.graph, source.graph.inputs, source.graph.outputs)
-        graph = self.model.graph
-        for value, twin in zip(source.graph.inputs, graph.inputs, strict=True):
-            if value.is_initializer():
-                twin.const_value = value.const_value
-                graph.register_initializer(twin)
-        context = digest(machine_parts(engine), engine.options)
-        self.maker = UnitMaker(self.model, bind, context, digests)
+        shown = _shown_to_engine(source, accepts, engine)
+        narrowed = _narrowed(source.graph, shown)
+        self.rewrites = not self.defaults_in_kernel or bool(narrowed)
+        """Whether the engine gets anything but the graph as it is."""
+        self.model = copy_graph(source) if self.rewrites else _trimmed(source)
         self.aliases: dict[ir.Value, ir.Value] = {}
         if bind:
             hoisting.fold_batch_norms(self.model)
         if not self.defaults_in_kernel:
             hoisting.hoist(self.model)
-        self.units = self._as_one() if self.whole else self._cut(partition)
+        self._context, self._digests, self._bind = kernel_contexts(engine)[0], digests, bind
+        self.units = self._as_one(shown) if self.whole else self._cut(shown, partition)
         ir.dump_stage(self.model, "prepared")
 
     def split(self, unwanted: Callable[[Unit], bool]) -> None:
@@ -57,32 +55,52 @@ class Plan:
             cuts += regions.cut_nodes(nodes, self._can_cross) if nodes[0] in split else [nodes]
         self.units = self._units_of(cuts)
 
-    def _as_one(self) -> list[Unit]:
-        graph = self.model.graph
-        names = port_names(graph)
-        ranges = [bounds(accepted) for accepted in self.accepts]
-        for value, accepted in zip(graph.inputs, self.accepts, strict=True):
-            if bounds(accepted) != types.ranges_of(value) and accepted.kind == Type.TENSOR:
-                sizes = [a.low if a.low == a.high else a.name or None for a in accepted.shape]
-                value.shape = ir.Shape(sizes)
-        return [self.maker.whole(ranges, names)]
+    def _new_maker(self) -> UnitMaker:
+        weights = weights_of(self.model) if self._bind else set()
+        if weights:
+            weights -= precision.read_by_engine(self.model, weights, self.engine)
+        return UnitMaker(self.model, weights, self._context, self._digests)
 
-    def _cut(self, partition: str) -> list[Unit]:
+    def _as_one(self, shown: Sequence[Type]) -> list[Unit]:
         graph = self.model.graph
-        for value, accepted in zip(graph.inputs, self.accepts, strict=True):
-            value.shape = bounded_shape(bounds(accepted)) if types.is_tensor(value) else None
+        names, exact = port_names(graph), self._declarations_that_count()
+        fixed: dict[str, int] = {}
+        for value, accepted in _narrowed(graph, shown):
+            value.shape = ir.Shape(
+                [a.low if a.low == a.high else a.name or None for a in accepted.shape]
+            )
+            fixed |= {a.name: a.low for a in accepted.shape if a.name and a.low == a.high}
+        self.maker = self._new_maker()
+        ranges = [bounds(accepted) for accepted in shown]
+        return [self.maker.whole(ranges, names, fixed, bind=self._bind, exact=exact)]
+
+    def _declarations_that_count(self) -> object:
+        """What must be equal, where declaring a shape can change what the engine computes."""
+        graph, counting = self.model.graph, list[object]()
+        if any(name.startswith("dimensions_by") for name in self.engine.options):
+            shapes = [value.shape for value in graph.inputs if value.shape is not None]
+            notes = [shape.get_denotation(axis) for shape in shapes for axis in range(len(shape))]
+            counting += port_names(graph), notes
+        if doubts.may_be_doubtful(self.model):
+            counting += map(types.ranges_of, graph.inputs)
+        return counting
+
+    def _cut(self, shown: Sequence[Type], partition: str) -> list[Unit]:
+        graph = self.model.graph
         _give_outputs_producers(graph)
         declared = {value: value.shape for value in graph.outputs}
-        infer_and_fold(self.model)
+        self._in_doubt = _infer(self.model, shown)
         # Such an engine needs the rank of a result that inference cannot reach.
         for value, shape in declared.items() if not self.engine.full_onnx else ():
             if value.shape is None and shape is not None and not value.uses():
                 value.shape = ir.Shape([None] * len(shape))
         self._shape_operands = decides_shapes(graph)
+        self._fused = precision.fused_values(self.model)
+        self.maker = self._new_maker()
         order = regions.live_order(graph)
         if partition == "blocks":
             weights = weights_of(self.model)
-            return self._units_of(regions.cut_blocks(order, self._can_cross, weights))
+            return self._units_of(regions.cut_blocks(order, self._can_cross, weights, self._fused))
         return self._units_of(regions.cut_nodes(order, self._can_cross))
 
     def _units_of(self, cuts: list[list[ir.Node]]) -> list[Unit]:
@@ -102,6 +120,10 @@ class Plan:
         return units
 
     def _can_cross(self, value: ir.Value) -> bool:
+        if value in self._in_doubt or value in self._fused:
+            return False
+        if precision.may_round_at_a_cut(value, self.engine):
+            return False
         # Sequences, optionals and narrow types stay inside a region, in the engine's own form.
         if self.engine.full_onnx:
             return types.is_plain(value) or (
@@ -111,6 +133,44 @@ class Plan:
             return False
         # The other engines need every rank, and the length of a shape is one.
         return value.shape.is_static() or value not in self._shape_operands
+
+
+def _trimmed(source: ir.Model) -> ir.Model:
+    """The same graph, not a copy, less its unused weights and the model's own notes."""
+    graph = source.graph
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+            del graph.initializers[name]
+    return ir.Model(graph, ir_version=source.ir_version, functions=[*source.functions.values()])
+
+
+def _shown_to_engine(source: ir.Model, accepts: Sequence[Type], engine: Engine) -> list[Type]:
+    """The types of the inputs to compile for, which may be wider than a sub-model accepts."""
+    inputs = source.graph.inputs
+    shown = list(map(with_room_for_default, inputs, accepts))
+    # onnxruntime itself believes ONNX's inference, once fixed sizes give that something to go on.
+    if (
+        engine.full_onnx
+        and _narrowed(source.graph, shown)
+        and doubts.may_be_doubtful(source)
+        and _infer(copy_graph(source), shown)
+    ):
+        return list(map(types.type_of, inputs))
+    return shown
+
+
+def _narrowed(graph: ir.Graph, shown: Sequence[Type]) -> list[tuple[ir.Value, Type]]:
+    return [
+        (value, accepted)
+        for value, accepted in zip(graph.inputs, shown, strict=True)
+        if accepted.kind == Type.TENSOR and bounds(accepted) != types.ranges_of(value)
+    ]
+
+
+def _infer(model: ir.Model, shown: Sequence[Type]) -> set[ir.Value]:
+    for value, accepted in zip(model.graph.inputs, shown, strict=True):
+        value.shape = bounded_shape(bounds(accepted)) if types.is_tensor(value) else None
+    return infer_and_fold(model)
 
 
 def workspace_size(value: ir.Value) -> int | None:

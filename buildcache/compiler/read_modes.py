@@ -1,7 +1,7 @@
 """GE's table of L2 read modes, for a plan in which memory is always reused."""
 
 from buildcache.engines import ReadMode
-from buildcache.model.root_pb2 import Argument
+from buildcache.formats.root_pb2 import Argument
 
 _NEAR = 5
 

@@ -1,56 +1,37 @@
-"""Parses a source, and digests exactly the bytes that it parsed."""
+"""Parses bytes or copies a graph, so that nobody else can change what is compiled."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
 from buildcache import ir
-from buildcache.digests import digest, digest_bytes, frame
+from buildcache.digests import digest_bytes, frame
 from buildcache.errors import ModelError
-from buildcache.ir._onnx import external_locations, from_proto, parse
-from buildcache.ir._serialize import without_weights
-from buildcache.ir._signatures import content_digest
-from buildcache.model.root_pb2 import Details
+from buildcache.formats.root_pb2 import Details
+from buildcache.ir.toolkit import content_digest, from_proto, parse, without_weights
 
 
-class Parsed(NamedTuple):
-    model: ir.Model
-    main_digest: str
-    external: Mapping[str, memoryview]
-    digest: str
-    details: Details
-
-    def unchanged(self) -> bool:
-        """External data is mapped and not copied, so a write during the build shows through."""
-        return self.digest == _source_digest(self.main_digest, self.external)
-
-
-def read_bytes(data: bytes, label: str, map_external: Callable[[str], memoryview]) -> Parsed:
-    proto = parse(data, label)
-    external = {location: map_external(location) for location in external_locations(proto)}
-    main = digest_bytes(data)
-    whole = _source_digest(main, external)
-    model = from_proto(proto, external, label=label)
+def read_bytes(
+    data: memoryview, external: Mapping[str, memoryview], label: str
+) -> tuple[ir.Model, Details]:
+    """The model's tensors are views of what is given."""
+    proto, raw = parse(data, label)
+    model = from_proto(proto, external, raw, label=label)
     details = _details(model)
     if proto.HasField("model_version"):
         details.version = proto.model_version
-    return Parsed(model, main, external, whole, details)
+    return model, details
 
 
-def read_graph(model: ir.Model, main_digest: str) -> Parsed:
-    return Parsed(model, main_digest, {}, _source_digest(main_digest, {}), _details(model))
+def read_graph(model: ir.Model) -> tuple[ir.Model, Details]:
+    return ir.copy(model), _details(model)
 
 
-def snapshot(source: Any) -> tuple[ir.Model, bytes]:
-    """A copy of a model in memory, and bytes that stand for all of it, whatever its size."""
-    model = ir.load(source)
+def graph_digest(model: ir.Model) -> str:
+    """Stands for the digest of a file, whatever the model's size."""
     weights = [content_digest(value) for value in model.graph.initializers.values()]
     if None in weights:
         raise ModelError("the model was saved without its weights")
-    return model, frame([without_weights(model).SerializeToString(deterministic=True), weights])
-
-
-def _source_digest(main: str, external: Mapping[str, memoryview]) -> str:
-    return digest(main, [digest_bytes(data) for data in external.values()])
+    structure = without_weights(model).SerializeToString(deterministic=True)
+    return digest_bytes(frame([structure, weights]))
 
 
 def _details(model: ir.Model) -> Details:

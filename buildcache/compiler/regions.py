@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from buildcache import ir
-from buildcache.ir._order import operands, post_order, predecessors
+from buildcache.ir.toolkit import operands, post_order, predecessors
 
 CanCross: TypeAlias = Callable[[ir.Value], bool]
 """Whether a value can pass from one region to another."""
@@ -32,16 +32,16 @@ def cut_nodes(order: Sequence[ir.Node], can_cross: CanCross) -> list[list[ir.Nod
 
 
 def cut_blocks(
-    order: Sequence[ir.Node], can_cross: CanCross, weights: set[ir.Value]
+    order: Sequence[ir.Node], can_cross: CanCross, weights: set[ir.Value], fused: set[ir.Value]
 ) -> list[list[ir.Node]]:
-    """Start a block before each heavy stretch that takes a single activation."""
+    """Start a block before each heavy stretch that takes a single activation, not `fused`."""
     on_trunk: set[ir.Node] = set()
     for node in order:
         takes_weights = not weights.isdisjoint(node.inputs)
         if _is_heavy(node) or takes_weights or not on_trunk.isdisjoint(predecessors(node)):
             on_trunk.add(node)
     trunk = [node for node in order if node in on_trunk] or list(order)
-    block_of = {node: index for index, block in enumerate(_blocks(trunk)) for node in block}
+    block_of = {node: at for at, block in enumerate(_blocks(trunk, fused)) for node in block}
     # Masks and shapes join the one block that needs them, or the first if several do.
     wanted_by: dict[ir.Node, set[int]] = {}
     for node in reversed(order):
@@ -55,16 +55,19 @@ def cut_blocks(
     return _join_where_needed(blocks, can_cross)
 
 
-def _blocks(trunk: Sequence[ir.Node]) -> list[list[ir.Node]]:
+def _blocks(trunk: Sequence[ir.Node], fused: set[ir.Value]) -> list[list[ir.Node]]:
     heavy_before = [0, *itertools.accumulate(map(_is_heavy, trunk))]
+    singly = [[node] for node in trunk]
+    inside = _crossings(singly, lambda value, _made, _last: value in fused)
     crossing = _crossings(
-        [[node] for node in trunk],
+        singly,
         lambda value, made, last: (
             value.dtype not in (ir.DataType.INT64, ir.DataType.BOOL)
             and heavy_before[last] - heavy_before[made] <= _LONG_LIVED
         ),
     )
-    narrow = [0, *(at for at in range(1, len(trunk)) if crossing[at] <= 1), len(trunk)]
+    places = (at for at in range(1, len(trunk)) if crossing[at] <= 1 and not inside[at])
+    narrow = [0, *places, len(trunk)]
     starts = [0]
     for start, end in itertools.pairwise(narrow[1:]):
         length = start - starts[-1]

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 from buildcache import ir
 from buildcache.compiler import types
-from buildcache.compiler.memory import Step, plan_memory
 from buildcache.compiler.plan import Plan, workspace_size
 from buildcache.compiler.read_modes import read_mode
 from buildcache.compiler.units import Unit, has_bound_default
 from buildcache.compiler.weights import WeightSegment
-from buildcache.ir._serialize import without_weights
-from buildcache.model.root import tensor_type
-from buildcache.model.root_pb2 import Argument, RootModel, SubModel, Type
+from buildcache.compiler.workspace import Step, plan_memory
+from buildcache.errors import UsageError
+from buildcache.formats.root import tensor_type
+from buildcache.formats.root_pb2 import Argument, RootModel, SubModel, Type
+
+_MAX_BYTES = 1 << 62
 
 
 def emit(
@@ -21,11 +23,13 @@ def emit(
     """`kernels` has, for each unit, its kernel's digest and whether that was already there."""
     graph = plan.model.graph
     addresses = _Addresses(plan, root, segment)
+    if (values_size := sum(addresses.sizes.values())) > _MAX_BYTES:
+        raise UsageError(f"at these shapes the model needs {values_size:,} bytes of memory")
     sub_model = SubModel(
         accepts=plan.accepts,
         workspace_size=addresses.memory.size,
-        workspace_values_size=sum(addresses.sizes.values()),
-        graph=without_weights(plan.model).SerializeToString(),
+        workspace_values_size=values_size,
+        graph=plan.maker.weightless(plan.model),
     )
     positions = {node: position for position, node in enumerate(graph)}
     for index, (unit, (kernel, reused)) in enumerate(zip(plan.units, kernels, strict=True)):

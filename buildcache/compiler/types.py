@@ -1,18 +1,23 @@
 """The types of graph values, as the root model records them."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 import onnx_ir
 
 from buildcache import ir
 from buildcache.engines import Range
+from buildcache.formats.root import UNLIMITED
+from buildcache.formats.root_pb2 import Dimension, Type
 from buildcache.kernels.descriptor import Shape
-from buildcache.model.root import UNLIMITED
-from buildcache.model.root_pb2 import Dimension, Type
 
 _D = ir.DataType
 FLOATS = frozenset({_D.FLOAT16, _D.FLOAT, _D.DOUBLE})
 NARROW_INTEGERS = frozenset({_D.INT8, _D.UINT8, _D.INT16, _D.UINT16})
 PLAIN = FLOATS | NARROW_INTEGERS | {_D.BOOL, _D.INT32, _D.UINT32, _D.INT64, _D.UINT64}
 """The dtypes that numpy and every engine can share by address."""
+HALVES = frozenset({_D.FLOAT16, _D.BFLOAT16})
+"""An engine may compute these in float32, and round only at the end of a chain of nodes."""
 
 _KINDS = {
     onnx_ir.TensorType: Type.TENSOR,
@@ -31,6 +36,32 @@ def is_plain(value: ir.Value) -> bool:
 
 def is_constant(value: ir.Value) -> bool:
     return value.is_initializer() and not value.is_graph_input()
+
+
+def declared_values(model: ir.Model) -> Iterator[ir.Value]:
+    """The values whose shapes follow from the inputs', whatever the model says of them."""
+    pending = [model.graph, *(function.graph for function in model.functions.values())]
+    while pending:
+        graph = pending.pop()
+        if graph is not model.graph:
+            yield from (value for value in graph.inputs if not value.is_initializer())
+        for node in graph:
+            yield from node.outputs
+            # A generation operator, such as BeamSearch, takes its settings from its body's shapes.
+            pending += ir.subgraphs(node) if node.domain == "" else ()
+
+
+@contextmanager
+def without_shapes(values: Iterable[ir.Value]) -> Iterator[dict[ir.Value, ir.Shape]]:
+    """Hide the shapes of some values for a while. Gives those that had one."""
+    shapes = {value: value.shape for value in values if value.shape is not None}
+    for value in shapes:
+        value.shape = None
+    try:
+        yield shapes
+    finally:
+        for value, shape in shapes.items():
+            value.shape = shape
 
 
 def ranges_of(value: ir.Value) -> Shape:

@@ -1,24 +1,20 @@
 """Makes a region a model of its own, and describes the kernel that it needs."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from buildcache import ir
-from buildcache.compiler import types
+from buildcache.compiler import prebuilt, types
+from buildcache.compiler.claims import structure_and_claims
+from buildcache.compiler.handing_over import WeightFiles, hand_over
 from buildcache.compiler.inference import inferred_ranges
-from buildcache.compiler.weights import WeightDigests, weights_of
+from buildcache.compiler.weights import WeightDigests
 from buildcache.digests import digest
 from buildcache.engines import Region
-from buildcache.errors import ModelError
-from buildcache.ir._files import MAX_EMBEDDED_BYTES, with_external_data
-from buildcache.ir._fingerprint import structure
-from buildcache.ir._order import operands
-from buildcache.kernels.descriptor import Descriptor, Shape
-
-# Weights inside a model are copied four times on their way to the engine.
-_WORTH_A_FILE = 16 << 20
+from buildcache.ir.toolkit import operands, structure, without_weights
+from buildcache.kernels.descriptor import KernelDescriptor, Shape
 
 
 class Unit(NamedTuple):
@@ -28,7 +24,7 @@ class Unit(NamedTuple):
     inputs: list[ir.Value]
     weights: list[ir.Value]
     outputs: list[ir.Value]
-    descriptor: Descriptor
+    descriptor: KernelDescriptor
 
     @property
     def label(self) -> str:
@@ -37,25 +33,55 @@ class Unit(NamedTuple):
         return f"{len(self.nodes)} nodes"
 
 
+class _Piece(NamedTuple):
+    model: ir.Model
+    bound: int
+    alone: bool
+    identity: tuple[object, ...]
+    """What its family is a digest of, besides the engine and the machine."""
+    in_release_1: Callable[[], tuple[object, ...]] | None = None
+    """Works out its identity there, if that was another."""
+
+
 class UnitMaker:
     """Describes the regions of one graph, and keeps a model for each distinct kernel."""
 
-    def __init__(self, model: ir.Model, bind: bool, context: str, digests: WeightDigests) -> None:
-        self._model, self._bind, self._context, self._digests = model, bind, context, digests
-        self._regions: dict[Descriptor, tuple[ir.Model, int, bool]] = {}
+    def __init__(
+        self, model: ir.Model, bindable: set[ir.Value], context: str, digests: WeightDigests
+    ) -> None:
+        self._model, self._bindable = model, bindable
+        self._context, self._digests = context, digests
+        self._pieces: dict[KernelDescriptor, _Piece] = {}
+        self._serialised = b""
 
-    def whole(self, ranges: Sequence[Shape], names: object) -> Unit:
+    def whole(
+        self,
+        ranges: Sequence[Shape],
+        names: list[object],
+        fixed: Mapping[str, int],
+        *,
+        bind: bool,
+        exact: object,
+    ) -> Unit:
         """The graph as its author declared it, which is how the engine alone would get it."""
         graph = self._model.graph
         nodes = list(graph)
         inputs, outputs = list(graph.inputs), list(graph.outputs)
         region, weights = self._model, []
-        if self._bind:
-            bindable = self._bindable()
-            weights = [value for value in _operands(ir.canonical_order(graph)) if value in bindable]
+        if bind:
+            used = _operands(ir.canonical_order(graph))
+            weights = [value for value in used if value in self._bindable]
             region = self._region(nodes, inputs, weights, outputs)
-        ports = list(region.graph.inputs[: len(inputs)])
-        descriptor = self._describe(region, ports, ranges, len(weights), names, alone=True)
+        described, claims = structure_and_claims(region, self._digests, fixed)
+        ports = [value.name for value in (*inputs, *outputs)]
+        identity = described, len(weights), ports, exact
+        descriptor = KernelDescriptor(digest(self._context, *identity), tuple(ranges), claims)
+
+        def in_release_1() -> tuple[object, ...]:
+            twin = copy_graph(region)
+            return self._structure(twin, twin.graph.inputs[: len(inputs)]), len(weights), names
+
+        self._pieces[descriptor] = _Piece(region, len(weights), True, identity, in_release_1)
         return Unit(nodes, inputs, weights, outputs, descriptor)
 
     def parts(self, regions: Sequence[list[ir.Node]]) -> list[Unit]:
@@ -65,21 +91,15 @@ class UnitMaker:
         for node, index in place.items():
             leaving.update(v for v in operands(node) if v and place.get(v.producer()) != index)  # type: ignore[arg-type]
         results = [[v for node in nodes for v in node.outputs if v in leaving] for nodes in regions]
-        bindable, serials = self._bindable(), itertools.count()
+        serials = itertools.count()
         pairs = zip(regions, results, strict=True)
-        return [self._part(nodes, made, bindable, serials) for nodes, made in pairs if made]
+        return [self._part(nodes, made, serials) for nodes, made in pairs if made]
 
-    def _part(
-        self,
-        nodes: list[ir.Node],
-        outputs: list[ir.Value],
-        bindable: set[ir.Value],
-        serials: Iterator[int],
-    ) -> Unit:
+    def _part(self, nodes: list[ir.Node], outputs: list[ir.Value], serials: Iterator[int]) -> Unit:
         inside = set(nodes)
         used = [value for value in _operands(nodes) if value.producer() not in inside]
         inputs = [value for value in used if not types.is_constant(value)]
-        weights = [value for value in used if value in bindable]
+        weights = [value for value in used if value in self._bindable]
         region = self._region(nodes, inputs, weights, outputs)
         for node in region.graph:
             for value in node.outputs:
@@ -94,30 +114,48 @@ class UnitMaker:
             )
         # A loaded kernel holds the state of its random generators, so tasks must not share one.
         serial = next(serials) if _is_seeded(region) else None
-        descriptor = self._describe(region, ports, ranges, len(weights), serial, alone=False)
+        identity = self._structure(region, ports), len(weights), serial
+        descriptor = KernelDescriptor(digest(self._context, *identity), tuple(ranges))
+        self._pieces.setdefault(descriptor, _Piece(region, len(weights), False, identity))
         return Unit(nodes, inputs, weights, outputs, descriptor)
 
+    def spellings(
+        self, descriptor: KernelDescriptor, contexts: Sequence[str], *, release_1: bool
+    ) -> Iterator[KernelDescriptor]:
+        """The descriptors that the same kernel may be stored under, the given one first."""
+        piece = self._pieces[descriptor]
+        for context in contexts:
+            yield descriptor._replace(family=digest(context, *piece.identity))
+        if release_1 and piece.in_release_1:
+            identity = piece.in_release_1()
+            for context in contexts:
+                yield KernelDescriptor(digest(context, *identity), descriptor.shapes)
+
+    def may_be_prebuilt(self, descriptor: KernelDescriptor) -> bool | None:
+        return prebuilt.may_be_prebuilt(self._pieces[descriptor].model)
+
     def for_engine(
-        self, descriptor: Descriptor, new_folder: Callable[[], Path], *, prefer_file: bool
+        self,
+        descriptor: KernelDescriptor,
+        new_folder: Callable[[], Path],
+        files: WeightFiles | None,
+        *,
+        prefer_file: bool,
     ) -> Region:
-        model, bound, alone = self._regions[descriptor]
+        model, bound, alone, *_ = self._pieces[descriptor]
         ir.dump_stage(model, "region")
         ranges = descriptor.shapes[: len(model.graph.inputs) - bound]
-        tensors = (value.const_value for value in model.graph.initializers.values())
-        size = sum(one.nbytes for one in tensors if one)
-        if size > (_WORTH_A_FILE if prefer_file else MAX_EMBEDDED_BYTES):
-            try:
-                folder = new_folder()
-                with (folder / "weights").open("wb") as file:
-                    proto = with_external_data(model, file, "weights")
-                return Region(proto, bound, ranges, folder, alone)
-            except OSError as error:
-                if size > MAX_EMBEDDED_BYTES:
-                    raise ModelError(f"there is no room for the model's weights: {error}") from None
-        return Region(ir.to_proto(model), bound, ranges, None, alone)
+        proto, folder = hand_over(
+            model, lambda: self.weightless(model), files, new_folder, prefer_file=prefer_file
+        )
+        return Region(proto, bound, ranges, folder, alone)
 
-    def _bindable(self) -> set[ir.Value]:
-        return weights_of(self._model) if self._bind else set()
+    def weightless(self, model: ir.Model) -> bytes:
+        """The whole graph is serialised once, for the engine and for the entry."""
+        if model is not self._model:
+            return without_weights(model).SerializeToString()
+        self._serialised = self._serialised or without_weights(model).SerializeToString()
+        return self._serialised
 
     def _region(
         self,
@@ -133,25 +171,20 @@ class UnitMaker:
                 region.graph.register_initializer(twin)
         return region
 
-    def _describe(
-        self,
-        region: ir.Model,
-        ports: list[ir.Value],
-        ranges: Sequence[Shape],
-        bound: int,
-        identity: object,
-        *,
-        alone: bool,
-    ) -> Descriptor:
-        shapes = [value.shape for value in ports]
-        for value in ports:
-            value.shape = None
-        family = digest(self._context, structure(region, self._digests)[0], bound, identity)
-        for value, shape in zip(ports, shapes, strict=True):
-            value.shape = shape
-        descriptor = Descriptor(family, tuple(ranges))
-        self._regions.setdefault(descriptor, (region, bound, alone))
-        return descriptor
+    def _structure(self, region: ir.Model, ports: Sequence[ir.Value]) -> str:
+        with types.without_shapes(ports):
+            return structure(region, self._digests)[0]
+
+
+def copy_graph(model: ir.Model) -> ir.Model:
+    """A copy that shares its tensors, without the initializers and functions that nothing uses."""
+    graph = model.graph
+    twin = ir.copy_region(model, graph, graph.inputs, graph.outputs)
+    for value, port in zip(graph.inputs, twin.graph.inputs, strict=True):
+        if value.is_initializer():
+            port.const_value = value.const_value
+            twin.graph.register_initializer(port)
+    return twin
 
 
 def has_bound_default(value: ir.Value) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from buildcache import ir
 from buildcache.compiler import constants, types
 from buildcache.digests import Bytes, digest_bytes
-from buildcache.ir._tensors import tensor_bytes
-from buildcache.model.root import aligned
-from buildcache.model.root_pb2 import RootModel
+from buildcache.formats.root import aligned
+from buildcache.formats.root_pb2 import RootModel
+from buildcache.ir.toolkit import tensor_bytes
 
 # The inputs whose values decide the shape of an operator's output.
 _SHAPE_INPUTS = {
@@ -59,7 +59,7 @@ def _is_weight(value: ir.Value, model: ir.Model) -> bool:
         return False
     if not tensor.size or value.is_graph_output():
         return False
-    uses = _final_uses(value, model)
+    uses = final_uses(value, model)
     if tensor.dtype is ir.DataType.INT32:
         users = {node.op_type for node, _ in uses}
         return bool(users) and users <= _QUANTISED_BIAS_OPS
@@ -69,7 +69,7 @@ def _is_weight(value: ir.Value, model: ir.Model) -> bool:
     )
 
 
-def _final_uses(value: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]]:
+def final_uses(value: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]]:
     """Looks through calls and Identity, as an engine's optimiser removes both."""
     seen, pending = {value}, [value]
     while pending:

@@ -32,5 +32,8 @@ def engine_class(name: str) -> type[Engine]:
         raise EngineError(f"cannot load the engine {name!r}: {error}") from error
 
 
-def create_engine(name: str, options: Mapping[str, Any]) -> Engine:
-    return engine_class(name)(options)
+def create_engine(name: str, options: Mapping[str, Any], target: str | None = None) -> Engine:
+    engine = engine_class(name)(options)
+    if target is not None:
+        engine.build_for(target)
+    return engine

@@ -3,7 +3,7 @@
 import io
 import re
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx
@@ -11,7 +11,9 @@ import onnx.version_converter
 
 from buildcache.engines.extras import require
 from buildcache.engines.iree_guards import add_guards
-from buildcache.engines.preparation import detach_external_data, inline_functions
+from buildcache.engines.iree_packing import take_as_parameters
+from buildcache.engines.iree_source import detach_external_data
+from buildcache.engines.preparation import FLOAT_WIDTHS, graphs_in, inline_functions
 from buildcache.engines.protocol import Region
 from buildcache.errors import EngineError
 from buildcache.spans import Span
@@ -20,7 +22,6 @@ _DEFAULT_FLAGS = (
     "--iree-input-type=onnx",
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-llvmcpu-target-cpu=host",
     "--iree-input-demote-f64-to-f32=false",
     "--iree-input-demote-i64-to-i32=false",
     # Otherwise, operands whose dynamic dimensions differ give wrong values instead of an error.
@@ -30,16 +31,11 @@ _DEFAULT_FLAGS = (
     "--iree-llvmcpu-debug-symbols=false",
     "--mlir-print-op-on-diagnostic=false",
 )
+TILING = "--iree-opt-data-tiling"
 _OLDEST_OPSET = 17
 _DIAGNOSIS = re.compile(r"error: (.+)")
 _CONSTANT_ALIGNMENT = 64
 _SMALLEST_SPAN = 4096
-_FLOAT_WIDTHS: dict[int, int] = {
-    onnx.TensorProto.FLOAT16: 2,
-    onnx.TensorProto.BFLOAT16: 2,
-    onnx.TensorProto.FLOAT: 4,
-    onnx.TensorProto.DOUBLE: 8,
-}
 
 
 def require_release(runtime: str) -> None:
@@ -52,12 +48,14 @@ def require_release(runtime: str) -> None:
         )
 
 
-def choose_flags(inputs: Iterable[onnx.ValueInfoProto], given: Sequence[str]) -> list[str]:
+def choose_flags(
+    inputs: Iterable[onnx.ValueInfoProto], for_cpu: Sequence[str], given: Sequence[str]
+) -> list[str]:
     """Our defaults, but for those that the user's flags replace."""
-    defaults = list(_DEFAULT_FLAGS)
+    defaults = [*_DEFAULT_FLAGS, *for_cpu]
     # Tiling makes matrix products faster, but fails to compile some with dynamic dimensions.
     if all(dim.HasField("dim_value") for port in inputs for dim in port.type.tensor_type.shape.dim):
-        defaults.append("--iree-opt-data-tiling")
+        defaults.append(TILING)
     replaced = {flag.partition("=")[0] for flag in given}
     return [*(flag for flag in defaults if flag.partition("=")[0] not in replaced), *given]
 
@@ -102,14 +100,6 @@ def _with_ranks(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-
-
 def _tensor_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto.Tensor]:
     values = [*graph.input, *graph.output, *graph.value_info]
     return {v.name: v.type.tensor_type for v in values if v.type.HasField("tensor_type")}
@@ -126,7 +116,7 @@ def _shapes(graph: onnx.GraphProto) -> dict[str, list[int | None]]:
 def _rank_loop_results(main: onnx.GraphProto) -> bool:
     """Give carried values the shape that their loop's body keeps, which ONNX does not infer."""
     changed = False
-    for graph in _graphs(main):
+    for graph in graphs_in(main):
         types = _tensor_types(graph)
         for loop in (node for node in graph.node if node.op_type == "Loop"):
             body = onnx.helper.get_node_attr_value(loop, "body")
@@ -142,7 +132,7 @@ def _rank_loop_results(main: onnx.GraphProto) -> bool:
 
 def _require_ranks(main: onnx.GraphProto) -> None:
     """The importer would take a value of unknown rank for a scalar."""
-    for graph in _graphs(main):
+    for graph in graphs_in(main):
         types = _tensor_types(graph)
         for name, tensor_type in types.items():
             if not tensor_type.HasField("shape"):
@@ -154,9 +144,11 @@ def _require_ranks(main: onnx.GraphProto) -> None:
                     raise _failure(f"the type of {name!r}, from {node.op_type}, is unknown")
 
 
-def compile_model(model: onnx.ModelProto, flags: Sequence[str]) -> bytes:
+def compile_model(
+    model: onnx.ModelProto, flags: Sequence[str], bound: int, packed: Sequence[int]
+) -> bytes:
     tool = require("iree.compiler.tools.binaries", "iree").find_tool("iree-compile")
-    source = _to_mlir(model)
+    source = _to_mlir(model, bound, packed)
     try:
         done = subprocess.run([tool, "-", *flags], input=source, capture_output=True, check=False)
     except OSError as error:
@@ -171,13 +163,14 @@ def compile_model(model: onnx.ModelProto, flags: Sequence[str]) -> bytes:
     raise _failure(report.partition("\n")[0] or "iree-compile wrote nothing")
 
 
-def _to_mlir(model: onnx.ModelProto) -> bytes:
+def _to_mlir(model: onnx.ModelProto, bound: int, packed: Sequence[int]) -> bytes:
     importer = require("iree.compiler.extras.onnx_importer", "iree")
     mlir = require("iree.compiler.ir", "iree")
     try:
         info = importer.ModelInfo(model)
         module = info.create_module(mlir.Context()).operation
         importer.NodeImporter.define_function(info.main_graph, module).import_all()
+        take_as_parameters(mlir, module, model.graph, bound, packed)
         bytecode = io.BytesIO()
         module.write_bytecode(bytecode)
     except Exception as error:  # The importer fails with whatever its checks happen to raise.
@@ -201,7 +194,7 @@ def weight_spans(model: onnx.ModelProto, blob: bytes) -> list[Span]:
         for position in np.flatnonzero(words == np.frombuffer(content, np.uint64, 1))[:16]:
             offset = int(position) * _CONSTANT_ALIGNMENT
             if blob.startswith(content, offset):
-                spans.append(Span(offset, len(content), _FLOAT_WIDTHS.get(tensor.data_type, 0)))
+                spans.append(Span(offset, len(content), FLOAT_WIDTHS.get(tensor.data_type, 0)))
                 break
     apart: list[Span] = []
     for span in sorted(spans):

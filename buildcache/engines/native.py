@@ -1,34 +1,23 @@
-"""Hands Python's memory to native runtimes that bind it without a copy."""
+"""What the engines share in driving a native library. Choosing an engine imports no numpy."""
 
 import ctypes
-import mmap
+import functools
+import locale
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from buildcache.engines.protocol import Binary
 
 # Below this, opening and checking a file costs more than reading the bytes from the database.
 _SMALLEST_FILE = 256 * 1024
-
-
-class _WritableAlias:
-    def __init__(self, array: NDArray[Any]) -> None:
-        self.owner = array
-        interface = array.__array_interface__
-        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
-
-
-def as_writable(array: NDArray[Any]) -> NDArray[Any]:
-    """The same memory, for a runtime that refuses read-only arrays although it only reads them."""
-    return array if array.flags.writeable else np.asarray(_WritableAlias(array))
-
-
-def map_copy_on_write(path: Path) -> NDArray[np.uint8]:
-    with open(path, "rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+# An idle worker spins for about a millisecond of its own time, which a busy machine stretches.
+_SPINNING_SECONDS = 0.02
+_LONGEST_WAIT_SECONDS = 2
 
 
 def place_blob(blob: bytes, folder: Path | None, info: dict[str, Any]) -> Binary:
@@ -43,3 +32,56 @@ def place_blob(blob: bytes, folder: Path | None, info: dict[str, Any]) -> Binary
 def abandon(resource: object) -> None:
     """Never free a resource, even at exit: after a fork it would wait for threads that are gone."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
+
+
+def wait_for_workers_to_sleep() -> None:
+    """Wait until every thread that Python did not start is asleep, or proves to have work."""
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    first = before = _native_threads()
+    while time.monotonic() < deadline:
+        now = _native_threads()
+        # Two looks that agree, since a thread may wake another between one's reading and the next.
+        if all(
+            (asleep and before.get(one) == (asleep, used))
+            or used - first.get(one, (False, 0))[1] > _SPINNING_SECONDS
+            for one, (asleep, used) in now.items()
+        ):
+            return
+        before = now
+        time.sleep(0.0005)
+
+
+def _native_threads() -> dict[int, tuple[bool, float]]:
+    """Whether each is asleep, and the CPU time that it has used. Only Linux tells."""
+    tasks, found = Path("/proc/self/task"), {}
+    pythons = {os.getpid(), *(thread.native_id for thread in threading.enumerate())}
+    for one in {int(task.name) for task in tasks.glob("*")} - pythons:
+        with suppress(OSError):  # It has ended.
+            state = (tasks / f"{one}/stat").read_bytes().rpartition(b") ")[2][:1]
+            found[one] = state == b"S", time.clock_gettime(~one << 3 | 6)  # its CPU clock's id
+    return found
+
+
+@contextmanager
+def decimal_points() -> Iterator[None]:
+    """Have C print and parse numbers with a point, on this thread alone, whatever the locale."""
+    library = _c_library()
+    before = library.uselocale(None)
+    pointed = library.newlocale(1 << locale.LC_NUMERIC, b"C", library.duplocale(before))
+    if not pointed:
+        raise MemoryError
+    library.uselocale(pointed)
+    try:
+        yield
+    finally:
+        library.uselocale(before)
+        library.freelocale(pointed)
+
+
+@functools.cache
+def _c_library() -> ctypes.PyDLL:
+    library, handle = ctypes.PyDLL(None), ctypes.c_void_p
+    for function in (library.uselocale, library.duplocale, library.freelocale, library.newlocale):
+        function.argtypes, function.restype = [handle], handle
+    library.newlocale.argtypes = [ctypes.c_int, ctypes.c_char_p, handle]
+    return library

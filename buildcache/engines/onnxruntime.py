@@ -2,19 +2,40 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from buildcache.digests import digest, digest_bytes
-from buildcache.engines.cpu import cpu_target
-from buildcache.engines.native import abandon
-from buildcache.engines.onnxruntime_options import CPU, one_line, providers, session_options
-from buildcache.engines.protocol import Binary, Engine, Kernel, Launch, ReadMode, Region
-from buildcache.errors import EngineError
-from buildcache.files import map_file
+from buildcache.digests import digest, digest_file
+from buildcache.engines import cpu
+from buildcache.engines import onnxruntime_providers as known
+from buildcache.engines.native import abandon, decimal_points
+from buildcache.engines.onnxruntime_options import (
+    CPU,
+    LOAD_TIME,
+    SHARE_PREPACKED,
+    one_line,
+    providers,
+    saving_to,
+    session_options,
+    unprofiled,
+)
+from buildcache.engines.onnxruntime_running import EMPTY_MODEL, OnnxRuntimeKernel, as_plain
+from buildcache.engines.protocol import (
+    NEEDS,
+    Binary,
+    Engine,
+    Kernel,
+    Plain,
+    Region,
+)
+from buildcache.engines.requirements import Requirements
+from buildcache.errors import EngineError, UsageError
+from buildcache.patching import unhooked
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _SAVED_DATA_NAME = "session.optimized_model_external_initializers_file_name"
@@ -22,14 +43,12 @@ _SAVE_PREPACKED = "session.save_external_prepacked_constant_initializers"
 
 # A region without these gets no thread pool: a model cut into nodes would start hundreds.
 _THREADED_OPS = ("Attention", "Conv", "Einsum", "GRU", "Gemm", "If", "LSTM", "Loop", "MatMul")
-_PREPACKED_OPS = ("Attention", "GRU", "Gemm", "LSTM", "MatMul")
-_BINDABLE_TYPES = frozenset(
-    f"tensor({name})"
-    for name in (
-        *("bool", "double", "float", "float16"),
-        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    )
-)
+# This converts weights, but only on a CPU whose products of bytes can overflow.
+_QUANT_PRECISION = "session.x64quantprecision"
+_CHECKED_LATE = ("execution_order", "log_severity_level")
+_AZURE = "AzureExecutionProvider"  # offers remote calls, and takes no node
+_BLOCKED = "NchwcTransformer"
+_BLOCKED_NODE = b"\x3a\x13com.microsoft.nchwc"  # the field of a node's domain
 
 live_sessions: WeakSet[Any] = WeakSet()
 os.register_at_fork(after_in_child=lambda: abandon(list(live_sessions)))
@@ -39,36 +58,102 @@ class OnnxRuntime(Engine):
     name = "onnxruntime"
     full_onnx = True
     maps_external_data = True
+    exports_faithfully = True
+    starts_quickly = True
     in_place_ops = frozenset(
         {
             *("Abs", "Add", "Ceil", "Div", "Exp", "Floor", "LeakyRelu", "Log", "Mul", "Neg"),
             *("Reciprocal", "Relu", "Sigmoid", "Sqrt", "Sub", "Tanh"),
         }
     )
+    ort: Any = None
+    """The library. A subclass may name it, where something else stands in `sys.modules`."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        import onnxruntime
-
         super().__init__(options)
-        self.ort: Any = onnxruntime
+        self.ort = self.ort or importlib.import_module("onnxruntime")
+        known.warn_of_overlaid_builds(self.ort.__file__)
+        known.register(self.ort, options.get(known.LIBRARIES, {}))
         self._providers = providers(options)
-        session_options(onnxruntime, options, {})  # refuses bad options before any work
+        self._converts_bytes = str(options.get(_QUANT_PRECISION)) in ("1", "True")
+        session_options(self.ort, options, {})  # refuses bad options before any work
         self._libraries = [
-            digest_bytes(map_file(Path(path), "custom operator library"))
+            digest_file(Path(path), "custom operator library")
             for path in options.get("custom_ops_libraries", ())
         ]
+        # A setting that a session refuses must not pass for a stored kernel that does not load.
+        if any("." in name or name in _CHECKED_LATE for name in LOAD_TIME & {*options}):
+            try:
+                self._empty_session()
+            except EngineError as error:
+                raise UsageError(str(error)) from None
+        self._compiling = known.compiling(self._providers_in_use)
+        self._devices = known.devices_in_use(self.ort, self._compiling, options)
+        if self._compiling:
+            self.entry_kind = "provider"
+            self.exports_faithfully = self.maps_external_data = False
+            self.options[known.LIBRARIES] = known.libraries(self._devices)
+
+    @classmethod
+    def load_time_settings(cls, options: Mapping[str, Any]) -> Collection[str]:
+        default = providers(options) == [(CPU, {})]
+        # Where a plugin's library lies is the machine's business. Its version is in the key.
+        return LOAD_TIME | ({"providers", "provider_options"} if default else {known.LIBRARIES})
 
     @property
     def version(self) -> str:
         libraries = f"+operators.{digest(self._libraries)[:32]}" if self._libraries else ""
-        return f"{self.ort.__version__}{libraries}"
+        compilers = "".join(f"+{known.version(name, self._devices)}" for name in self._compiling)
+        return f"{self.ort.__version__}{compilers}{libraries}"
+
+    def options_elsewhere(self) -> dict[str, Any]:
+        found = {known.LIBRARIES: self.options[known.LIBRARIES]} if self._compiling else {}
+        return super().options_elsewhere() | found
 
     @property
     def target(self) -> str:
         # onnxruntime falls back to the CPU where a provider is missing, which is another target.
         asked = {name for name, _ in self._providers} or set(self.ort.get_available_providers())
         present = asked.intersection(self.ort.get_available_providers()) - {CPU}
-        return " ".join([cpu_target(), *sorted(present)])
+        return " ".join([cpu.cpu_target(), *sorted(present)])
+
+    @property
+    def requirements(self) -> Requirements:
+        return Requirements.at_level(self.target_level, **self._equal(not self.target_level))
+
+    def _equal(self, blocked: bool) -> dict[str, str]:
+        equal = {"providers": "+".join(self._providers_in_use).replace("ExecutionProvider", "")}
+        if blocked and cpu.is_x86():
+            equal["nchwc"] = "16" if "avx512f" in cpu.features() else "8"
+        if self._compiling:
+            equal |= known.equalities(self.ort, self._devices)
+        if self._converts_bytes:
+            equal["vnni"] = "yes" if cpu.features() & {"avx512_vnni", "avx_vnni"} else "no"
+        return equal
+
+    def why_no_target(self) -> str | None:
+        if self._providers_in_use != [CPU]:
+            return f"{self._providers_in_use[0]} makes code for its own device"
+        return f"{_QUANT_PRECISION} depends on the CPU" if self._converts_bytes else None
+
+    @functools.cached_property
+    def _providers_in_use(self) -> list[str]:
+        """A provider can be installed and still fail to start, which only a session shows."""
+        if plugins := self.options.get(known.PLUGINS):
+            if self._providers:
+                raise UsageError(f"onnxruntime takes providers or {known.PLUGINS}, not both")
+            return [*dict.fromkeys([*(plugin["name"] for plugin in plugins), CPU])]
+        asked = {name for name, _ in self._providers} or set(self.ort.get_available_providers())
+        if asked <= {CPU, _AZURE}:
+            return [CPU]
+        return [name for name in self._empty_session().get_providers() if name != _AZURE]
+
+    def _empty_session(self) -> Any:
+        return self.open(EMPTY_MODEL, unprofiled(session_options(self.ort, self.options, {})))
+
+    def open_plain(self, source: Path | bytes, data_folder: Path | None = None) -> Plain:
+        config = {_DATA_FOLDER: str(data_folder)} if data_folder else {}
+        return as_plain(self.open(source, self.settings(config)))
 
     def compile(self, region: Region, folder: Path | None) -> Binary:
         from buildcache.engines import onnxruntime_files as files
@@ -92,33 +177,60 @@ class OnnxRuntime(Engine):
             return Binary(region.model.SerializeToString(), info=info)
 
         source = region.model.SerializeToString()
-        settings = self.settings({**config, _SAVED_DATA_NAME: "data"})
-        settings.optimized_model_filepath = str(folder / "model.onnx")
+        saving = {**config, _SAVED_DATA_NAME: "data", "session.disable_prepacking": "1"}
         try:
-            self.open(source, settings)
+            if self._compiling and (context := self._context(source, folder, config, info)):
+                return context
+            self.open(source, saving_to(folder, self.settings(saving)))
         except EngineError as error:
             self.open(source, self.settings(config))  # raises if the model itself is at fault
             raise OSError(f"onnxruntime cannot save the compiled model: {error}") from None
         model, tensors = files.read_saved(folder / "model.onnx", folder / "data")
         files.declare_constant(model, info["weights"])
         info["operators"] = files.operator_counts(model)
-        return Binary(
-            model.SerializeToString(), folder / "data" if tensors else None, tensors, info
-        )
+        code = model.SerializeToString()
+        info[NEEDS] = str(self._needs(blocked=_BLOCKED_NODE in code))
+        return Binary(code, folder / "data" if tensors else None, tensors, info)
+
+    def _context(
+        self, source: bytes, folder: Path, config: Mapping[str, str], info: Mapping[str, Any]
+    ) -> Binary | None:
+        """The nodes that are left to other providers are optimised at each load."""
+        from buildcache.engines import onnxruntime_contexts as contexts
+        from buildcache.engines import onnxruntime_files as files
+
+        self.open(source, unprofiled(self.settings({**config, **contexts.saving_to(folder)})))
+        if (saved := contexts.read_saved(folder)) is None:
+            return None
+        model, data = saved
+        files.declare_constant(model, info["weights"])
+        learnt = {"operators": files.operator_counts(model), NEEDS: str(self.requirements)}
+        how = {"optimize_on_load": not info["weights"], "context": True}
+        return Binary(model.SerializeToString(), data, info={**info, **learnt, **how})
+
+    def _needs(self, *, blocked: bool) -> Requirements:
+        """Operators pick their instructions when they load. Only a blocked layout is fixed."""
+        if blocked or self.target_level or not cpu.is_x86():
+            return Requirements.at_level(self.target_level, **self._equal(blocked))
+        return Requirements.of((), **self._equal(blocked))
 
     def load(self, binary: Binary) -> Kernel:
-        return OnnxRuntimeKernel(self, binary)
+        return OnnxRuntimeKernel(self.serve, binary)
+
+    @property
+    def prepacks(self) -> bool:
+        """Only if asked: a session packs the plain weights all the same, so it reads both forms."""
+        return bool(self.options.get(SHARE_PREPACKED))
 
     def prepack(self, binary: Binary, folder: Path) -> Binary | None:
-        if binary.info["weights"] or not _has_any(binary.info["operators"], _PREPACKED_OPS):
+        if not self.prepacks or binary.info["weights"]:
             return None
         settings = self.load_settings(binary, {_SAVED_DATA_NAME: "data", _SAVE_PREPACKED: "1"})
-        settings.optimized_model_filepath = str(folder / "model.onnx")
-        self.open(binary.code, settings)
+        self.open(binary.code, saving_to(folder, settings))
         packed = Binary((folder / "model.onnx").read_bytes(), folder / "data", info=binary.info)
         if b"prepacked_0" not in packed.code:
             return None
-        self.open(packed.code, self.load_settings(packed, {}))  # finds a write that was cut short
+        self.open(packed.code, unprofiled(self.load_settings(packed, {})))  # finds a short write
         return packed
 
     def settings(self, config: Mapping[str, str]) -> Any:
@@ -129,10 +241,14 @@ class OnnxRuntime(Engine):
         config = {
             _DATA_FOLDER: str(binary.data.parent) if binary.data else os.sep,
             **info.get("config", {}),
+            # Packing the weights is most of what a large load costs.
+            **({"session.prepack.enable_parallel": "1"} if binary.data else {}),
             # Idle sessions would spin against the one whose turn it is.
             **({} if info["alone"] else {"session.force_spinning_stop": "1"}),
             **config,
         }
+        if info.get("context") and binary.data:  # Side files are looked for beside this path.
+            config["ep.context_file_path"] = str(binary.data.with_name("model.onnx"))
         settings = self.settings(config)
         if not info.get("optimize_on_load"):
             settings.graph_optimization_level = self.ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -140,13 +256,16 @@ class OnnxRuntime(Engine):
             settings.intra_op_num_threads = 1
         return settings
 
-    def open(self, model: bytes, settings: Any) -> Any:
+    @decimal_points()
+    @unhooked()
+    def open(self, model: Path | bytes, settings: Any) -> Any:
+        disabled = [*(self.options.get("disabled_optimizers") or ())]
         try:
             session = self.ort.InferenceSession(
                 model,
                 settings,
                 providers=self._providers or None,
-                disabled_optimizers=self.options.get("disabled_optimizers"),
+                disabled_optimizers=[*disabled, _BLOCKED] if self.target_level else disabled,
                 enable_fallback=False,
                 read_config_from_model=False,
             )
@@ -166,60 +285,11 @@ class OnnxRuntime(Engine):
         return session
 
 
-class OnnxRuntimeKernel(Kernel):
-    def __init__(self, engine: OnnxRuntime, binary: Binary) -> None:
-        self._engine, self._binary = engine, binary
-        self._shared: Launch | None = None
-
-    def link(self, weights: Sequence[Any], read_modes: Sequence[ReadMode]) -> Launch:
-        launch = self._shared or _launcher(
-            self._engine.serve(self._binary, weights), self._binary.info
-        )
-        if not weights:
-            self._shared = launch
-        return launch
-
-
-def _launcher(session: Any, info: Mapping[str, Any]) -> Launch:
-    input_names, output_names = info["inputs"], info["outputs"]
-    ports = [*session.get_inputs(), *session.get_outputs()]
-    # Only distinct plain tensors can be bound to addresses; for the rest, outputs are copied.
-    bindable = all(port.type in _BINDABLE_TYPES for port in ports) and (
-        len({*input_names, *output_names}) == len(input_names) + len(output_names)
-    )
-
-    def launch(inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
-        feed = {name: one for name, one in zip(input_names, inputs, strict=True) if one is not None}
-        try:
-            if bindable and any(output is not None for output in outputs):
-                return launch_bound(feed, outputs)
-            results: Sequence[Any] = session.run(output_names, feed)
-        except Exception as error:
-            raise EngineError(f"onnxruntime: {one_line(error)}") from error
-        return results
-
-    def launch_bound(feed: Mapping[str, Any], outputs: Sequence[Any]) -> Sequence[Any]:
-        binding = session.io_binding()
-        for name, array in feed.items():
-            binding.bind_cpu_input(name, array)
-        for name, array in zip(output_names, outputs, strict=True):
-            if array is None:
-                binding.bind_output(name)
-            else:
-                binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        session.run_with_iobinding(binding)
-        if all(array is not None for array in outputs):
-            return outputs
-        made = zip(outputs, binding.get_outputs(), strict=True)
-        return [value.numpy().copy() if array is None else array for array, value in made]
-
-    return launch
-
-
 def _has_any(operators: Mapping[str, int], families: Sequence[str]) -> bool:
     return any(family in operator for operator in operators for family in families)
 
 
+@decimal_points()
 def evaluate(model: bytes) -> list[Any]:
     """Compute the outputs of a model that has no inputs, with no optimiser and no thread pool."""
     engine = OnnxRuntime({"graph_optimization_level": "disable_all", "intra_op_num_threads": 1})

@@ -1,9 +1,11 @@
 """Turns engine options into onnxruntime's `SessionOptions` and providers."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from buildcache.errors import UsageError
+from buildcache.engines.onnxruntime_providers import LIBRARIES, PLUGINS, chosen_devices
+from buildcache.errors import BuildCacheError, UsageError
 
 CPU = "CPUExecutionProvider"
 
@@ -22,13 +24,38 @@ ATTRIBUTES = (
     "use_deterministic_compute",
     "use_per_session_threads",
 )
+DIAGNOSTICS = (
+    "enable_profiling",
+    "log_severity_level",
+    "log_verbosity_level",
+    "logid",
+    "profile_file_prefix",
+)
+SHARE_PREPACKED = "share_prepacked"
+LOAD_TIME = frozenset(
+    {
+        SHARE_PREPACKED,
+        *DIAGNOSTICS,
+        *("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse"),
+        *("execution_mode", "execution_order", "inter_op_num_threads", "intra_op_num_threads"),
+        *("session.dynamic_block_base", "session.force_spinning_stop"),
+        *("session.inter_op.allow_spinning", "session.intra_op.allow_spinning"),
+        *("session.inter_op.spin_backoff_max", "session.intra_op.spin_backoff_max"),
+        *("session.inter_op.spin_duration_us", "session.intra_op.spin_duration_us"),
+        *("session.intra_op_thread_affinities", "session.prepack.enable_parallel"),
+        *("session.use_device_allocator_for_initializers", "session.use_env_allocators"),
+    }
+)
+"""The options that leave the optimised model as it is."""
 _OTHERS = (
+    *(LIBRARIES, PLUGINS),
     "custom_ops_libraries",
     "dimensions_by_denotation",
     "dimensions_by_name",
     "disabled_optimizers",
     "provider_options",
     "providers",
+    SHARE_PREPACKED,
 )
 
 
@@ -43,7 +70,7 @@ def session_options(ort: Any, options: Mapping[str, Any], config: Mapping[str, s
                 entries[name] = str(int(value) if isinstance(value, bool) else value)
             else:
                 _apply(ort, settings, name, value)
-        except UsageError:
+        except BuildCacheError:
             raise
         except Exception as error:  # onnxruntime's errors share no base class
             cause = "" if isinstance(error, TypeError) else f": {one_line(error)}"
@@ -53,8 +80,20 @@ def session_options(ort: Any, options: Mapping[str, Any], config: Mapping[str, s
     return settings
 
 
+def unprofiled(settings: Any) -> Any:
+    """For a session of our own, which must leave no file behind."""
+    settings.enable_profiling = False
+    return settings
+
+
+def saving_to(folder: Path, settings: Any) -> Any:
+    settings.optimized_model_filepath = str(folder / "model.onnx")
+    settings.log_severity_level = 4  # or it warns that the model suits one machine
+    return unprofiled(settings)
+
+
 def _apply(ort: Any, settings: Any, name: str, value: Any) -> None:
-    if name in ATTRIBUTES:
+    if name in ATTRIBUTES or name in DIAGNOSTICS:
         setattr(settings, name, value)
     elif name in ENUMS:
         setattr(settings, name, _member(ort, name, value))
@@ -67,8 +106,14 @@ def _apply(ort: Any, settings: Any, name: str, value: Any) -> None:
     elif name == "custom_ops_libraries":
         for path in value:
             settings.register_custom_ops_library(path)
+    elif name == SHARE_PREPACKED and value not in (True, False):
+        raise UsageError(f"onnxruntime's option {name} is true or false, not {value!r}")
+    elif name == PLUGINS:
+        for plugin in value:
+            own = {key: str(text) for key, text in plugin.get("options", {}).items()}
+            settings.add_provider_for_devices(chosen_devices(ort, plugin), own)
     elif name not in _OTHERS:
-        known = ", ".join(sorted([*ENUMS, *ATTRIBUTES, *_OTHERS]))
+        known = ", ".join(sorted([*ENUMS, *ATTRIBUTES, *DIAGNOSTICS, *_OTHERS]))
         raise UsageError(
             f"onnxruntime has no option {name!r}: use {known}, or a configuration entry"
         )
@@ -86,7 +131,7 @@ def _member(ort: Any, name: str, value: object) -> Any:
 
 def providers(options: Mapping[str, Any]) -> list[tuple[str, dict[str, str]]]:
     """Each provider with its options, given as onnxruntime takes them."""
-    listed = options.get("providers", [CPU])
+    listed = options.get("providers", [] if options.get(PLUGINS) else [CPU])
     listed = [listed] if isinstance(listed, str) else listed
     try:
         apart = options.get("provider_options") or [{}] * len(listed)

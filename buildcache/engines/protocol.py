@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
-from buildcache.engines.cpu import cpu_target
+from buildcache.engines import cpu
+from buildcache.engines.requirements import Requirements
+from buildcache.errors import UsageError
 from buildcache.spans import Span
 
 if TYPE_CHECKING:
     import onnx
+
+NEEDS = "needs"
+"""In `Binary.info`, as text: the requirements of that very binary. See `Engine.requirements`."""
 
 Range: TypeAlias = tuple[int, int | None]
 """The inclusive bounds of a dimension. An upper bound of None is unlimited."""
@@ -62,6 +67,27 @@ class Binary(NamedTuple):
     """Compile information, as JSON values. Given back to `load`, and shown to the user."""
 
 
+class PlainPort(NamedTuple):
+    name: str
+    dtype: str
+    """numpy's name, or "string"; of the elements, for a sequence or an optional; else empty."""
+    shape: tuple[int | str | None, ...] | None
+    """A size, a name or None for each dimension. An unknown rank is None or, where the engine
+    cannot tell it from a scalar, empty. So only the engine can say whether an input fits."""
+    kind: str = "tensor"
+    """Or "sequence", "optional" or "other"."""
+    has_default: bool = False
+
+
+class Plain(NamedTuple):
+    """A source as the engine alone runs it."""
+
+    inputs: Sequence[PlainPort]
+    outputs: Sequence[PlainPort]
+    metadata: Mapping[str, str]
+    launch: Launch
+
+
 class Kernel(ABC):
     """A loaded binary, shared by every task of a model that launches it."""
 
@@ -90,9 +116,22 @@ class Engine(ABC):
     """Whether bounded dimensions make a better kernel than unlimited ones."""
     parallel_compiles: ClassVar[bool] = False
     """Whether compiling distinct regions on several threads is safe and pays."""
-    maps_external_data: ClassVar[bool] = False
+    maps_external_data: bool = False
     """Whether large weights are best given as external data. If not, only a region too large for
     protobuf has any."""
+    exports_faithfully: bool = False
+    """Whether a loaded binary is sure to compute what the engine alone does with the same region.
+    If not, each new kernel is compared with `open_plain` before it is published."""
+    starts_quickly: bool = False
+    """Whether `open_plain` costs much less than a compile, so that a miss can be served by it
+    while the entry is built elsewhere."""
+    entry_kind: str = "model"
+    """Or "provider", where the code is that of a compiler inside the engine."""
+    target_level: str | None = None
+    """Set by `build_for`."""
+    on_compiled: Callable[[Kernel], None] | None = None
+    """If set, `compile` may call it with the kernel as it was before its export. A background
+    build runs that one, and leaves the export's check to its worker."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options = dict(options)
@@ -104,8 +143,54 @@ class Engine(ABC):
 
     @property
     def target(self) -> str:
-        """The device that binaries are made for."""
-        return cpu_target()
+        """The very device that binaries are made on."""
+        return cpu.cpu_target()
+
+    @property
+    def requirements(self) -> Requirements | None:
+        """The most that a new binary needs of a machine, or None for exactly this `target`.
+
+        An engine that gives them puts what each binary really needs in its `info[NEEDS]`.
+        """
+        return None
+
+    def build_for(self, target: str) -> None:
+        """Compile for every CPU of an x86-64 level from now on, or raise UsageError."""
+        level = cpu.level_named(target)
+        if not cpu.is_x86():
+            cause: str | None = "this machine is no x86-64"
+        elif cause := Requirements.at_level(level).unmet(Requirements.native()):
+            cause = f"a build runs what it makes, but {cause}"
+        if cause := cause or self.why_no_target():
+            raise UsageError(f"{self.name} cannot build for {level}: {cause}")
+        self.target_level = level
+
+    def why_no_target(self) -> str | None:
+        """None if `compile` and `requirements` honour `target_level`."""
+        return "it compiles only for the machine that it runs on"
+
+    @classmethod
+    def split_options(cls, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The options that belong in the key, and the load-time settings. Imports no library."""
+        at_load = cls.load_time_settings(options)
+        keyed = {name: value for name, value in options.items() if name not in at_load}
+        return keyed, {name: value for name, value in options.items() if name in at_load}
+
+    @classmethod
+    def load_time_settings(cls, options: Mapping[str, Any]) -> Collection[str]:
+        """The names that change no binary, given these options, and that `load` applies."""
+        return ()
+
+    def options_elsewhere(self) -> dict[str, Any]:
+        """The options with which a process of ours makes the same binaries."""
+        return self.split_options(self.options)[0]
+
+    def open_plain(self, source: Path | bytes, data_folder: Path | None = None) -> Plain | None:
+        """Run an ONNX model as the engine does with no cache, if it has such a way.
+
+        `data_folder` holds the external data of a source in bytes. Nothing is stored.
+        """
+        return None
 
     @abstractmethod
     def compile(self, region: Region, folder: Path | None) -> Binary:
@@ -118,6 +203,11 @@ class Engine(ABC):
     @abstractmethod
     def load(self, binary: Binary) -> Kernel:
         """Load a binary without compiling. Its file may be deleted once its tasks are linked."""
+
+    @property
+    def prepacks(self) -> bool:
+        """Whether `prepack` is worth reading a binary for."""
+        return type(self).prepack is not Engine.prepack
 
     def prepack(self, binary: Binary, folder: Path) -> Binary | None:
         """Make, without compiling, a variant of a binary with a file that loads faster here.

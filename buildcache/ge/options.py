@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buildcache.errors import UsageError
-from buildcache.kernels.descriptor import Descriptor
+from buildcache.kernels.descriptor import KernelDescriptor
 
 _CACHE_DIR, _KEY = "ge.graph_compiler_cache_dir", "ge.graph_key"
 _JIT, _SHAPES, _GEARS = "ge.jit_compile", "ge.inputShape", "ge.dynamicDims"
 _MAX_CONF_BYTES = 1 << 20
 
 
-def _all_unknown(request: Descriptor) -> bool:
+def _all_unknown(request: KernelDescriptor) -> bool:
     return all(bounds == (0, None) for shape in request.shapes for bounds in shape or ())
 
 
 # Which regions may take a prebuilt kernel, by the value of ge.jit_compile.
-_PREBUILT: dict[str, Callable[[Descriptor], bool]] = {
+_PREBUILT: dict[str, Callable[[KernelDescriptor], bool]] = {
     "0": lambda _: True,
     "1": _all_unknown,
     "2": lambda request: request.ranged,
@@ -32,7 +32,7 @@ class GraphOptions(NamedTuple):
     key: str | None
     debug: bool
     shapes: list[dict[str, list[int]]]
-    may_use_packs: Callable[[Descriptor], bool]
+    may_use_packs: Callable[[KernelDescriptor], bool]
 
 
 def read_options(given: Mapping[str, object]) -> GraphOptions:

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import tempfile
-import threading
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self, overload
 
-import buildcache
+from buildcache.cache import open_cache
+from buildcache.compiler.request import checked_request
 from buildcache.errors import InputError, UsageError
-from buildcache.flow.call import Call
-from buildcache.flow.context import Context
+from buildcache.forking import ForkSafeLock
+from buildcache.frontends.onnx import calls
+from buildcache.frontends.onnx.context import Context, open_packs
 from buildcache.ge.options import GraphOptions, read_options
-from buildcache.kernels.memory import MemoryTier
-from buildcache.store import Store
+from buildcache.kernels.memory_tier import MemoryTier
 
 if TYPE_CHECKING:
-    from buildcache import Model, Variable
-    from buildcache.keys.source import ModelSource
+    from buildcache.compiler.request import Variable
+    from buildcache.frontends.onnx.source import ModelSource
+    from buildcache.runtime.model import Model
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Graph:
     options: Mapping[str, object]
     variables: Mapping[str, Variable] | None
     model: Model | None = None
-    building: threading.Lock = field(default_factory=threading.Lock)
+    building: ForkSafeLock = field(default_factory=ForkSafeLock)
 
 
 class Session:
@@ -47,9 +47,11 @@ class Session:
         packs: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
         self._options = dict(options or {})
-        # Each graph names its own folder or has none, so the one given here is never opened.
-        unused = tempfile.gettempdir()
-        self._session = buildcache.Session(unused, engine=engine, packs=packs, remote="")
+        self._engine = checked_request(engine).engine
+        # Each graph names its own folder or has none, so this one is never opened.
+        unused = replace(open_cache(tempfile.gettempdir(), remote=""), enabled=False)
+        self._context = Context(unused, open_packs(packs))
+        self._closed = False
         self._graphs: dict[int, _Graph] = {}
 
     def __enter__(self) -> Self:
@@ -60,12 +62,12 @@ class Session:
 
     def close(self) -> None:
         self._graphs.clear()
-        self._session.close()
+        self._closed = True
 
     @property
     def variables(self) -> MutableMapping[str, Any]:
         """The variables that the session's graphs share, by name."""
-        return self._session.variables
+        return self._context.variables
 
     def add_graph(
         self,
@@ -87,10 +89,13 @@ class Session:
         with graph.building:
             if graph.model is None:
                 options = read_options(graph.options)
-                request = self._session._request(options.shapes, variables=graph.variables)
-                call = Call(self._context_for(options), options.key, graph_id=id)
-                with call.context.store:
-                    graph.model = self._session._build(call, graph.source, request)
+                request = checked_request(self._engine, options.shapes, variables=graph.variables)
+                request = request._replace(overrides=bool(request.gears))
+                context = self._context_for(options)
+                with context.cache:
+                    graph.model = calls.build(
+                        context, graph.source, request, key=options.key, graph_id=id
+                    )
             return graph.model
 
     @overload
@@ -114,14 +119,14 @@ class Session:
 
     def _context_for(self, options: GraphOptions) -> Context:
         """The session's ids, variables and kernels, with a graph's own folder and rules."""
-        context = copy.copy(self._session._context)
-        folder = options.folder or context.store.folder
-        context.store = Store(folder, max_size=context.store.budget.max_size)
-        context.caching, context.keeps_models = options.folder is not None, not options.debug
-        context.may_use_packs = options.may_use_packs
-        if not context.caching:
-            context.kernels = MemoryTier()
-        return context
+        if self._closed:
+            raise UsageError("the session is closed")
+        context = replace(self._context, may_use_packs=options.may_use_packs)
+        if options.folder is None:
+            return replace(context, kernels=MemoryTier())
+        cache = open_cache(options.folder, remote="")
+        cache.read_only |= options.debug
+        return replace(context, cache=cache)
 
     def _graph(self, id: int) -> _Graph:
         if (graph := self._graphs.get(id)) is None:

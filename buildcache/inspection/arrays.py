@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from buildcache.artifacts.placing import temporary_beside
-from buildcache.errors import InputError, ModelError
+from buildcache.disk import replacing
+from buildcache.errors import InputError
 
 _DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError)
 
@@ -35,17 +35,10 @@ def read_arrays(path: str) -> dict[str, NDArray[Any]]:
 
 def write_arrays(path: Path, values: Mapping[str, Any]) -> None:
     """Unlike `numpy.savez`, this takes any name, and replaces the file whole or not at all."""
-    temporary = temporary_beside(path)
-    try:
-        with zipfile.ZipFile(temporary, "x") as archive:
-            for name, array in (one for item in values.items() for one in _arrays(*item)):
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    npy.write_array(member, array, allow_pickle=False)
-        temporary.replace(path)
-    except OSError as error:
-        raise ModelError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in (one for item in values.items() for one in _arrays(*item)):
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:

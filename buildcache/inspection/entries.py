@@ -1,14 +1,23 @@
 """Describes entries as JSON values."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from buildcache.errors import CacheMiss
-from buildcache.store import Entry, Store
+from buildcache.store import SOURCE, Entry, Store
 from buildcache.store.reports import Listed
 
 
 def identity(entry: Entry) -> dict[str, Any]:
     return {"fingerprint": entry.fingerprint, "kind": entry.kind, "name": entry.name}
+
+
+def apart(described: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """Kept sources are not among the entries, so that one saved model stays one entry."""
+    lists: dict[str, list[dict[str, Any]]] = {"entries": [], "sources": []}
+    for one in described:
+        lists["sources" if one["kind"] == SOURCE else "entries"].append(one)
+    return lists
 
 
 def summary(listed: Listed) -> dict[str, Any]:
@@ -25,11 +34,28 @@ def describe(store: Store, name: str) -> list[dict[str, Any]]:
     found = [listed[fingerprint] for fingerprint in wanted if fingerprint in listed]
     if not found:
         raise CacheMiss(f"'{name}' is no longer in the cache")
-    return [summary(one) | _details(store, one.entry) for one in found]
+    return [summary(one) | _details(store, one, name) for one in found]
 
 
-def _details(store: Store, entry: Entry) -> dict[str, Any]:
-    from buildcache.inspection import contents, models
+def _details(store: Store, listed: Listed, name: str) -> dict[str, Any]:
+    entry, notes = listed.entry, dict(listed.entry.notes)
+    return {
+        "parts": dict(entry.parts),
+        "needs": notes.pop("needs", entry.parts.get("target")),
+        "notes": notes,
+        "settings": {key: dict(store.settings_of_key(key)) for key in listed.keys},
+        **_content(store, entry, name),
+    }
 
-    describe_kind = models.describe if entry.kind == "model" else contents.describe
-    return {"parts": dict(entry.parts), **describe_kind(store, entry)}
+
+def _content(store: Store, entry: Entry, name: str) -> dict[str, Any]:
+    """By what an entry holds, so that a new kind needs nothing here."""
+    from buildcache.inspection import saved_files
+
+    if saved_files.trees_of(entry):
+        return saved_files.describe(store, entry)
+    if "root" in entry.blobs:
+        from buildcache.inspection import models
+
+        return models.describe(store, entry, name)
+    return {"sizes": {role: store.size(blob) for role, blob in entry.blobs.items()}}

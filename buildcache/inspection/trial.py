@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from buildcache.artifacts.placing import output_file
 from buildcache.errors import EngineError, InputError
-from buildcache.model.root import admits, type_text
-from buildcache.model.root_pb2 import RootModel, Type
+from buildcache.formats.root import admits, type_text
+from buildcache.formats.root_pb2 import Port, RootModel, Type
+from buildcache.frontends.placing import output_file
+from buildcache.session import Session, context_of
 
 if TYPE_CHECKING:
     from buildcache.runtime.model import Model
-    from buildcache.session import Session
 
 _PREVIEWED = 4
 
@@ -29,7 +29,7 @@ class Trial:
             from buildcache.inspection.arrays import read_arrays
 
             self._inputs = read_arrays(inputs)
-            session._context.admit = partial(_check, self._inputs, inputs)
+            context_of(session).admit = partial(_check, self._inputs, inputs)
 
     def run(self, model: Model) -> dict[str, dict[str, Any]]:
         """Returns a short description of each output."""
@@ -64,38 +64,16 @@ def _dtype(array: Any) -> str:
 
 
 def _run_generated(model: Model) -> dict[str, Any]:
+    from buildcache.checking.inputs import smallest_case
+
     root, required = model._root, {port.name for port in model.inputs}
     types = root.sub_models[0].accepts if root.sub_models else [p.type for p in root.inputs]
-    inputs = {
-        port.name: _generated(port.name, kind)
-        for port, kind in zip(root.inputs, types, strict=True)
-        if port.name in required
-    }
+    ports = [Port(name=port.name, type=kind) for port, kind in zip(root.inputs, types, strict=True)]
+    inputs = smallest_case([port for port in ports if port.name in required]).arrays()
     try:
         return model.run(inputs)
     except (EngineError, InputError) as error:
         raise type(error)(f"{error} (the inputs were generated: give --input)") from None
-
-
-def _generated(name: str, kind: Type) -> Any:
-    """Open dimensions and integers are 1, which suits most indices, lengths and masks."""
-    import numpy as np
-
-    if kind.kind not in (Type.TENSOR, Type.SEQUENCE) or not kind.dtype:
-        raise InputError(f"cannot generate the input {name!r}, which is not a tensor")
-    if kind.dtype not in (*np.sctypeDict, "string"):
-        import ml_dtypes  # noqa: F401  (it teaches numpy the narrow types' names)
-
-    sizes = (axis.low if axis.low == axis.high else max(axis.low, 1) for axis in kind.shape)
-    shape = (1,) if kind.unknown_rank else tuple(sizes)
-    fill, dtype = ("a", "object") if kind.dtype == "string" else (1, kind.dtype)
-    try:
-        array = np.full(shape, fill, dtype)
-    except (ValueError, MemoryError):
-        raise InputError(f"cannot generate the input {name!r}: {list(shape)} is too big") from None
-    if array.dtype.kind == "f":
-        array[...] = np.resize(np.linspace(0.1, 1, 97, dtype=np.float32), shape)
-    return [array] if kind.kind == Type.SEQUENCE else array
 
 
 def _described(value: Any) -> dict[str, Any]:

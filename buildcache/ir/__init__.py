@@ -3,6 +3,9 @@
 See docs/graph-library.md. An edit that is refused raises `GraphError` and changes nothing.
 """
 
+from buildcache.ir import _without_sympy  # noqa: F401
+
+# isort: split
 from onnx_ir import Attr, DataType, Function, Graph, Model, Node, Shape, Tensor, Value
 
 from buildcache.ir._aliases import alias_classes, in_place_pairs
@@ -24,10 +27,11 @@ from buildcache.ir._edges import (
 )
 from buildcache.ir._edits import insert_after, insert_before, isolate, remove, replace_ports
 from buildcache.ir._file_constants import read_file_constants
-from buildcache.ir._files import load, save
+from buildcache.ir._files import load, save, to_proto
 from buildcache.ir._fingerprint import fingerprint
 from buildcache.ir._order import sort
-from buildcache.ir._serialize import to_proto
+from buildcache.ir._origins import origins
+from buildcache.ir._predicates import has_unknown_shapes, is_single_operator
 from buildcache.ir._text import RegionMark, to_text
 from buildcache.ir._walk import find_nodes, parent_node, subgraphs
 
@@ -63,12 +67,15 @@ __all__ = [
     "extract",
     "find_nodes",
     "fingerprint",
+    "has_unknown_shapes",
     "in_place_pairs",
     "independent_graphs",
     "insert_after",
     "insert_before",
+    "is_single_operator",
     "isolate",
     "load",
+    "origins",
     "parent_node",
     "read_file_constants",
     "remove",

@@ -5,23 +5,20 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
-import onnx
 import onnx_ir
-from onnx_ir import Attr, DataType, Graph, Model, Node, Shape, TensorType, Value, serde
+from onnx_ir import Attr, DataType, Graph, Model, Node, Shape, TensorType, Value
 
 from buildcache.errors import GraphError
 from buildcache.ir._annotations import Dimension
 from buildcache.ir._copy import Copier
-from buildcache.ir._serialize import without_weights
+from buildcache.ir._marks import EDITED, mark
+from buildcache.ir._settle import IR_VERSION, settle, settle_for_now
 from buildcache.ir._transaction import editing
 from buildcache.ir._walk import defined_values
 
 _Found = TypeVar("_Found")
 
-_IR_VERSION = 10
 _OPSET = 21
-# Shape inference reads small constants, such as the target of a Reshape.
-_MAX_INFERENCE_ELEMENTS = 64
 
 
 class _Step(NamedTuple):
@@ -83,21 +80,19 @@ class GraphBuilder:
         """A new model, whose outputs' types are inferred. ONNX's opset is 21 unless given."""
         imports = {step.domain: 1 for step in self._steps.values()} | {"": _OPSET}
         graph = Graph([], [], nodes=[], name=self._name, opset_imports=imports | dict(opsets or {}))
-        self.add_to(graph, *outputs)
-        model = Model(graph, ir_version=_IR_VERSION)
-        small = {
-            name
-            for name, tensor in graph.initializers.tensor_items()
-            if tensor.size <= _MAX_INFERENCE_ELEMENTS
-        }
-        inferred = onnx.shape_inference.infer_shapes(without_weights(model, small), data_prop=True)
-        for value, info in zip(graph.outputs, inferred.graph.output, strict=True):
-            if value.producer() is not None:
-                serde.deserialize_value_info_proto(info, value)
+        self._extend(graph, outputs)
+        model = Model(graph, ir_version=IR_VERSION)
+        settle(model)
         return model
 
     def add_to(self, graph: Graph, *outputs: str) -> list[Node]:
         """Extend a graph, whose values and nodes may be named too, and return the new nodes."""
+        nodes = self._extend(graph, outputs)
+        if outputs:
+            settle_for_now(graph)
+        return nodes
+
+    def _extend(self, graph: Graph, outputs: Sequence[str]) -> list[Node]:
         values = {value.name: value for value in defined_values(graph) if value.name}
         copier = Copier()
         given = {name: copier.define(v) for name, v in (self._inputs | self._constants).items()}
@@ -121,6 +116,7 @@ class GraphBuilder:
             given[name].const_value = constant.const_value
             graph.initializers.add(given[name])
         graph.outputs.extend(results)
+        mark(filter(None, (value.producer() for value in results)), EDITED)
         return list(nodes.values())
 
     def _node(self, name: str, step: _Step, copier: Copier) -> Node:

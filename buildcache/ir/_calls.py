@@ -10,8 +10,12 @@ from buildcache.ir._copy import Copier, blank_copy
 from buildcache.ir._cycles import CycleDetector
 from buildcache.ir._edits import remove
 from buildcache.ir._inline import NO_CROSSINGS, Crossings, inline
+from buildcache.ir._marks import EDITED, mark
 from buildcache.ir._order import operands, sort, sorted_nodes
+from buildcache.ir._origins import record_origins
+from buildcache.ir._settle import settle
 from buildcache.ir._walk import (
+    GE_DOMAIN,
     all_graphs,
     check_nesting,
     find_nodes,
@@ -20,6 +24,7 @@ from buildcache.ir._walk import (
     is_omitted,
     mention,
     subgraphs,
+    with_inner,
 )
 
 _DOMAIN = "buildcache"
@@ -39,8 +44,9 @@ def extract(model: Model, nodes: Iterable[Node], name: str) -> Node:
         raise GraphError(f"{name!r} cannot name a new function of this model")
     if CycleDetector(graph).creates_cycle(members):
         raise GraphError("a path leaves these nodes and comes back, so a call would close a cycle")
+    settle(model)
     order = [node for node in sorted_nodes(graph) if node in members]
-    within = [*order, *(n for node in order for held in subgraphs(node) for n in find_nodes(held))]
+    within = with_inner(order)
     inputs, outputs = _boundary(order, set(within))
     # In a function's body, attributes may refer to the function's own, which are passed on.
     passed = {a.ref_attr_name: a.type for n in within for a in n.attributes.values() if a.is_ref()}
@@ -59,6 +65,7 @@ def extract(model: Model, nodes: Iterable[Node], name: str) -> Node:
     function = Function(_DOMAIN, name, graph=body, attributes=declared)
     results = [blank_copy(value) for value in outputs]
     call = Node(_DOMAIN, name, inputs, references, outputs=results, name=f"{name}_call")
+    record_origins([call], order)
 
     crossings = Crossings(
         _crossing(copies, control_predecessors), _crossing(copies, control_successors)
@@ -85,6 +92,7 @@ def unfold(model: Model, call: Node, *, nested: Callable[[Node], bool] | None = 
     call leave the model. Returns the new nodes.
     """
     opsets = _opsets_of(model, graph_of(call))
+    settle(model)
     used: list[Function] = []
     body, copies = _instantiate(model, call, nested, used, 0)
     needed = _merged_opsets(opsets, [function.opset_imports for function in used])
@@ -107,8 +115,19 @@ def expand(model: Model, node: Node, graph: Graph) -> list[Node]:
         for value in filter(None, operands(inner)):
             if value.graph is not graph:
                 raise GraphError(f"{mention(inner)} uses {value.name!r}, from outside its graph")
-    nodes = inline(node, Copier().graph(graph), NO_CROSSINGS)
+    body = Copier().graph(graph)
+    pairs = zip(body.inputs, node.inputs, strict=False)
+    if node.domain != GE_DOMAIN and any(
+        given and given.shape != port.shape for port, given in pairs
+    ):
+        # The graph's shapes were declared for other inputs.
+        for inner in find_nodes(body):
+            for value in inner.outputs:
+                value.shape = None
+    nodes = inline(node, body, NO_CROSSINGS)
     opsets.update(needed)
+    record_origins(nodes, [node])
+    mark(nodes, EDITED)
     return nodes
 
 
@@ -179,6 +198,9 @@ def _instantiate(
         defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
         arguments = defaults | dict(call.attributes)
     body = Copier(arguments=arguments).graph(template)
+    # What `extract` moved, or GE holds in a subgraph, is the source's own nodes.
+    if function is not None and function.domain != _DOMAIN:
+        record_origins(body, [call])
     copies = dict(zip(template, body, strict=True))
     # Inner calls first, as unfolding one that holds a subgraph replaces the nodes in that.
     for node in reversed(find_nodes(body)):

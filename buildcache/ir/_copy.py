@@ -34,19 +34,7 @@ def copy(
         keep_node=keep_node,
         keep_attribute=keep_attribute,
     )
-    if isinstance(source, Graph):
-        return copier.graph(source)
-    return Model(
-        copier.graph(source.graph),
-        ir_version=source.ir_version,
-        producer_name=source.producer_name,
-        producer_version=source.producer_version,
-        domain=source.domain,
-        model_version=source.model_version,
-        doc_string=source.doc_string,
-        functions=[copier.function(function) for function in source.functions.values()],
-        metadata_props=dict(source.metadata_props),
-    )
+    return copier.graph(source) if isinstance(source, Graph) else copier.model(source)
 
 
 def copy_region(
@@ -132,6 +120,19 @@ class Copier:
         if value.const_value is not None and value.is_initializer():
             twin.const_value = self.tensor(value.const_value)
         return twin
+
+    def model(self, model: Model) -> Model:
+        return Model(
+            self.graph(model.graph),
+            ir_version=model.ir_version,
+            producer_name=model.producer_name,
+            producer_version=model.producer_version,
+            domain=model.domain,
+            model_version=model.model_version,
+            doc_string=model.doc_string,
+            functions=[self.function(function) for function in model.functions.values()],
+            metadata_props=dict(model.metadata_props),
+        )
 
     def function(self, function: Function) -> Function:
         defaults = [self.attribute(default) for default in function.attributes.values()]

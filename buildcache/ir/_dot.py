@@ -8,19 +8,21 @@ from pathlib import Path
 
 from onnx_ir import Graph, Model, Node, Value
 
+from buildcache.disk import replacing
 from buildcache.errors import BuildCacheError, UsageError
 from buildcache.ir._control import control_predecessors
-from buildcache.ir._files import replacing
+from buildcache.ir._settle import settle
 from buildcache.ir._text import (
     RegionMark,
     held_graphs,
     operator_name,
-    printable,
+    origin_text,
     regions_by_node,
     shortened,
     type_text,
 )
 from buildcache.ir._walk import check_nesting
+from buildcache.printable import printable
 
 # Blue and orange stay apart for readers who cannot tell red from green.
 _REUSED = 'fillcolor="#dbeafe", color="#2563eb"'
@@ -36,6 +38,7 @@ _MAX_CONSTANTS_SHOWN = 6
 
 def to_dot(model: Model, regions: Sequence[RegionMark] | None = None) -> str:
     """Regions and subgraphs are boxes, control edges are dashed, and constants are in labels."""
+    settle(model)
     drawing = _Drawing()
     drawing.graph(model.graph, regions_by_node(model, regions), None, 0)
     lines = [*_DEFAULTS, *drawing.lines, *drawing.edges()]
@@ -133,7 +136,7 @@ class _Drawing:
         listed = [f"{value.name}: {type_text(value)}" for value in constants[:_MAX_CONSTANTS_SHOWN]]
         if len(constants) > len(listed):
             listed.append(f"and {len(constants) - len(listed)} more")
-        self._shape(node, "", operator_name(node), node.name or "", *listed)
+        self._shape(node, "", operator_name(node), node.name or "", origin_text(node), *listed)
         for name, held in held_graphs(node):
             self._open_cluster(name, 'style="filled,rounded", fillcolor="#f8fafc", color="#94a3b8"')
             self.graph(held, {}, node, depth + 1)

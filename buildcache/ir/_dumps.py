@@ -8,8 +8,9 @@ from pathlib import Path
 
 from onnx_ir import Model
 
+from buildcache.disk import replacing
 from buildcache.errors import BuildCacheWarning, ModelError, UsageError
-from buildcache.ir._files import replacing, save
+from buildcache.ir._files import save
 from buildcache.ir._text import to_text
 
 _SUFFIXES = {"binary": ".onnx", "text": ".textproto", "readable": ".txt"}

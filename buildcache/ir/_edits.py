@@ -7,9 +7,11 @@ from onnx_ir import Node, Value
 from buildcache.errors import GraphError
 from buildcache.ir._control import control_predecessors, control_successors, unlink_all
 from buildcache.ir._edges import connected_input
+from buildcache.ir._marks import DETACHED, mark
 from buildcache.ir._order import operands, predecessors, successors
+from buildcache.ir._origins import record_origins
 from buildcache.ir._transaction import Edit, editing
-from buildcache.ir._walk import find_nodes, graph_of, is_ge, mention, subgraphs
+from buildcache.ir._walk import graph_of, is_ge, mention, with_inner
 
 # GE's placement attributes, which an inserted node takes from its neighbour.
 _INHERITED = (
@@ -99,6 +101,7 @@ def isolate(node: Node, inputs: Sequence[int | None] = ()) -> None:
     for port in range(len(node.inputs)):
         node.replace_input_with(port, None)
     unlink_all(node)
+    mark([node], DETACHED)
 
 
 def replace_ports(
@@ -107,12 +110,15 @@ def replace_ports(
     *,
     inputs: Sequence[int | None] | None = None,
     outputs: Sequence[int | None] | None = None,
+    keep_order: bool = False,
 ) -> None:
     """Move the data edges of old nodes to new ones, and copy their control edges.
 
     `inputs[n]` is the old input that new input `n` takes over, or None, and so for `outputs`; by
     default each takes the port of its own number. Ports are numbered on from node to node. New
     nodes join the graph if they are in none, and old ones stay until they are removed.
+
+    With `keep_order`, data edges that the new nodes do not take over become control edges.
     """
     olds, news = ([n] if isinstance(n, Node) else list(n) for n in (old, new))
     graph = graph_of(*olds)
@@ -128,6 +134,11 @@ def replace_ports(
     input_pairs = _port_pairs(inputs, len(new_inputs), len(old_inputs), "input")
     output_pairs = _port_pairs(outputs, len(new_outputs), len(old_outputs), "output")
     given = [node.inputs[port] for node, port in old_inputs]
+    inside = {*olds, *news}
+    sides = (predecessors, successors) if keep_order else (control_predecessors, control_successors)
+    befores, afters = (
+        [n for node in olds for n in side(node) if n not in inside] for side in sides
+    )
     with editing(graph) as edit:
         for node in reversed(news):
             edit.add(node, after=olds[-1])
@@ -138,14 +149,15 @@ def replace_ports(
             edit.redirect(old_outputs[old_port], new_outputs[new_port], but=[*olds, *news])
         for node in news:
             edit.check_inputs(node)
-        _copy_control_edges(edit, olds, news)
+        _order_between(edit, befores, news, afters)
+    record_origins(news, olds)
+    mark(olds, DETACHED)
 
 
 def remove(*nodes: Node) -> None:
     """Remove nodes with their subgraphs and edges. Nothing else may still use their outputs."""
     graph = graph_of(*nodes)
-    inner = (n for node in nodes for held in subgraphs(node) for n in find_nodes(held))
-    leaving = {*nodes, *inner}
+    leaving = set(with_inner(nodes))
     for node in nodes:
         for value in node.outputs:
             if value.is_graph_output():
@@ -196,10 +208,8 @@ def _port_pairs(
     return pairs
 
 
-def _copy_control_edges(edit: Edit, olds: list[Node], news: list[Node]) -> None:
-    inside, replacing = {*olds, *news}, set(news)
-    befores = [n for node in olds for n in control_predecessors(node) if n not in inside]
-    afters = [n for node in olds for n in control_successors(node) if n not in inside]
+def _order_between(edit: Edit, befores: list[Node], news: list[Node], afters: list[Node]) -> None:
+    replacing = set(news)
     entries = [node for node in news if replacing.isdisjoint(predecessors(node))]
     exits = [node for node in news if replacing.isdisjoint(successors(node))]
     edit.order(befores, entries, news[0])

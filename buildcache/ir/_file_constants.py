@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from onnx_ir import Attr, AttributeType, DataType, Model, Node, Tensor, TensorProtocol
 
+from buildcache.disk import external_path, read_file
 from buildcache.errors import ModelError
-from buildcache.files import external_path, map_file
 from buildcache.ir._tensors import byte_size, tensor_view
 from buildcache.ir._walk import find_nodes, is_ge, mention
 
@@ -51,7 +51,7 @@ def _read(node: Node, folder: Path, location: str, length: int) -> TensorProtoco
     if Path(location).is_relative_to(folder.absolute()):
         location = str(Path(location).relative_to(folder.absolute()))
     path = external_path(folder / "the dump", location)
-    data = map_file(path, "file constant")
+    data = memoryview(read_file(path, "file constant"))
     if len(data) < length:
         raise ModelError(f"{path} has {len(data)} bytes, and {mention(node)} needs {length}")
     dtype, shape = (node.outputs[0].dtype, node.outputs[0].shape) if node.outputs else (None, None)

@@ -2,9 +2,7 @@
 
 import os
 import re
-import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -12,16 +10,19 @@ import onnx
 from google.protobuf import text_format
 from onnx_ir import DataType, Model, Value
 
+from buildcache.disk import external_path, read_file, replacing
 from buildcache.errors import GraphError, ModelError, UsageError
-from buildcache.files import external_path, map_file
+from buildcache.formats.onnx_layout import external_locations
 from buildcache.ir._copy import copy
 from buildcache.ir._file_constants import read_file_constants
 from buildcache.ir._names import value_names
-from buildcache.ir._onnx import external_locations, from_proto, parse, restore_control_edges
+from buildcache.ir._onnx import from_proto, restore_control_edges
+from buildcache.ir._onnx_tensors import WEIGHT_LEFT_OUT
 from buildcache.ir._order import operands, sort
+from buildcache.ir._parse import parse, parse_text
 from buildcache.ir._serialize import embed_weight, serialize, without_weights
+from buildcache.ir._settle import settled
 from buildcache.ir._tensors import byte_size, stored_type, tensor_bytes
-from buildcache.ir._text_proto import parse_text
 from buildcache.ir._walk import all_graphs, mention
 
 Source: TypeAlias = (
@@ -54,10 +55,22 @@ def load(source: Source) -> Model:
     if isinstance(source, onnx.ModelProto):
         return from_proto(source, {}, weights_optional=True)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read(memoryview(source), None)
+        return _read(memoryview(bytes(source)), None)
     if isinstance(source, str | os.PathLike):
-        return _read(map_file(Path(source)), Path(source))
+        return _read(memoryview(read_file(Path(source))), Path(source))
     raise UsageError(f"a model is a path, bytes or a model object, not {type(source).__name__}")
+
+
+def load_to_view(source: Path | memoryview) -> Model:
+    """As `load`, but external weights, which may not fit in memory, get only types and shapes."""
+    if isinstance(source, Path):
+        return _read(memoryview(read_file(source)), source, external_weights=False)
+    return _read(source, None, external_weights=False)
+
+
+def to_proto(model: Model) -> onnx.ModelProto:
+    """The model as valid ONNX, weights inside. Control edges and annotations become metadata."""
+    return serialize(settled(model), embed_weight)
 
 
 def save(
@@ -72,7 +85,7 @@ def save(
     With `external_data`, the default past 1.5 GiB, weights go to `<path>.data`. A model saved
     without `weights` loads again, with initializers that have only types and shapes.
     """
-    path = Path(path)
+    model, path = settled(model), Path(path)
     if external_data is None:
         tensors = (value.const_value for value in model.graph.initializers.values())
         external_data = sum(t.nbytes for t in tensors if t is not None) > MAX_EMBEDDED_BYTES
@@ -90,22 +103,6 @@ def save(
             file.write(text_format.MessageToString(proto, as_utf8=True).encode())
         else:
             file.write(proto.SerializeToString())
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write by rename: the old file may be mapped, even by the model that is being saved."""
-    temporary = path.parent / f".{secrets.token_hex(8)}.tmp"
-    try:
-        file = temporary.open("xb")
-        try:
-            with file:
-                yield file
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise ModelError(f"cannot write {path}: {error.strerror}") from None
 
 
 def with_external_data(model: Model, file: BinaryIO, location: str) -> onnx.ModelProto:
@@ -126,21 +123,27 @@ def with_external_data(model: Model, file: BinaryIO, location: str) -> onnx.Mode
     return serialize(model, write)
 
 
-def _read(data: memoryview, path: Path | None) -> Model:
+def _read(data: memoryview, path: Path | None, *, external_weights: bool = True) -> Model:
     label = "the model" if path is None else str(path)
     if _GE_FILE.match(data[:4096]):
         return _read_ge(data, path, label)
-    is_text = _ONNX_TEXT.match(data[:4096])
-    proto = parse_text(data, onnx.ModelProto(), label) if is_text else parse(data, label)
+    if _ONNX_TEXT.match(data[:4096]):
+        proto, raw = parse_text(data, onnx.ModelProto(), label), dict[int, memoryview]()
+    else:
+        proto, raw = parse(data, label)
+    for tensor in () if external_weights else proto.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.ClearField("data_location")
+            tensor.metadata_props.add(key=WEIGHT_LEFT_OUT, value="1")
     external = {}
     if path is not None:
-        for location in external_locations(proto):
-            external[location] = map_file(external_path(path, location), "external data")
-    return from_proto(proto, external, label=label, weights_optional=True)
+        for name in external_locations(proto.SerializeToString()):
+            external[name] = memoryview(read_file(external_path(path, name), "external data"))
+    return from_proto(proto, external, raw, label=label, weights_optional=True)
 
 
 def _read_ge(data: memoryview, path: Path | None, label: str) -> Model:
-    from buildcache.ge.om import MAGIC
+    from buildcache.formats.om import MAGIC
     from buildcache.ir import _ge
 
     model = _ge.from_om(data, label) if data[:4] == MAGIC else _ge.from_dump(data, label)
@@ -152,7 +155,7 @@ def _read_ge(data: memoryview, path: Path | None, label: str) -> Model:
 def _checked_copy(source: Model) -> Model:
     """Hold a model built in memory to what is asked of a file."""
     try:
-        model = copy(source, share_weights=True)
+        model = settled(copy(source, share_weights=True))
         for graph in all_graphs(model):
             restore_control_edges(list(graph))
         for graph in (model.graph, *(function.graph for function in model.functions.values())):

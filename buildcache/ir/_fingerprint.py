@@ -9,17 +9,16 @@ and initializers, and initializers that nothing uses.
 from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
-from onnx_ir import Function, Graph, Model, Value
+from onnx_ir import Function, Graph, Model, Node, Value
 
 from buildcache.digests import digest
 from buildcache.errors import GraphError
 from buildcache.ir._canonical import canonical_order
 from buildcache.ir._control import control_predecessors
+from buildcache.ir._settle import settled
 from buildcache.ir._signatures import Signatures, content_digest
-from buildcache.ir._tensors import stored_type, tensor_bytes
+from buildcache.ir._tensors import stored_type
 from buildcache.ir._walk import is_omitted
-
-__all__ = ["fingerprint", "structure", "tensor_bytes"]
 
 _ABSENT = -1
 
@@ -30,7 +29,7 @@ def fingerprint(source: Model | Graph) -> str:
     A graph alone does not know its model's functions, and knows outer values only by their types.
     """
     if isinstance(source, Model):
-        return structure(source, content_digest)[0]
+        return structure(settled(source), content_digest)[0]
     description = _Description()
     body = description.graph(source)
     weights = [_weight(value, content_digest) for value in description.initializers]
@@ -38,13 +37,16 @@ def fingerprint(source: Model | Graph) -> str:
     return digest("graph", _opsets(source.opset_imports), body, weights, outer)
 
 
-def structure(model: Model, tensor_digest: Callable[[Value], object]) -> tuple[str, list[Value]]:
+def structure(
+    model: Model, tensor_digest: Callable[[Value], object], order: list[Node] | None = None
+) -> tuple[str, list[Value]]:
     """The digest, and the main graph's used initializers in the canonical order of first use.
 
     Each of those counts by its dtype, its shape and whatever `tensor_digest` returns for it.
+    A caller that has the main graph's canonical `order` saves finding it again.
     """
     description = _Description()
-    body = description.graph(model.graph)
+    body = description.graph(model.graph, order)
     functions = sorted(model.functions.values(), key=Function.identifier)
     bodies = [description.function(function) for function in functions]
     if description.outer:
@@ -77,9 +79,9 @@ class _Description:
         opsets = _opsets(function.opset_imports)
         return function.identifier(), opsets, defaults, self.graph(function.graph)
 
-    def graph(self, graph: Graph) -> str:
+    def graph(self, graph: Graph, order: list[Node] | None = None) -> str:
         self._open.append(graph)
-        order = canonical_order(graph)
+        order = order or canonical_order(graph)
         positions = {node: position for position, node in enumerate(order)}
         numbers, signature = self._numbers, self.signatures.value
         first = len(numbers)
@@ -96,7 +98,7 @@ class _Description:
             attributes = self.signatures.attributes(node.attributes.data, self.graph)
             results = tuple([None if is_omitted(v) else signature(v) for v in node.outputs])
             kind = kinds.setdefault((node.op_identifier(), attributes, results), len(kinds))
-            after = sorted([positions[other] for other in control_predecessors(node)])
+            after = sorted(map(positions.__getitem__, control_predecessors(node)))
             wiring += (kind, len(given), *given, len(after), *after)
         outputs = [self._use(value, constants) for value in graph.outputs]
         self._open.pop()

@@ -11,14 +11,14 @@ from typing import NamedTuple
 from onnx_ir import Attr, AttributeType, Graph, Model, Node, Value
 
 from buildcache.errors import GraphError, ModelError
-from buildcache.ge import ge_pb2
-from buildcache.ge.om import read_om
+from buildcache.formats import ge_pb2
+from buildcache.formats.om import read_om
 from buildcache.ir._aliases import STREAM
 from buildcache.ir._control import link
 from buildcache.ir._copy import blank_copy
 from buildcache.ir._ge_attributes import AttributeReader
 from buildcache.ir._order import sort
-from buildcache.ir._text_proto import parse_text
+from buildcache.ir._parse import parse_text
 from buildcache.ir._walk import GE_DOMAIN, GE_INPUT_OPS, check_nesting, is_ge
 
 _IR_VERSION = 10

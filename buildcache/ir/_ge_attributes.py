@@ -18,7 +18,7 @@ from onnx_ir import (
 )
 
 from buildcache.errors import GraphError
-from buildcache.ge import ge_pb2
+from buildcache.formats import ge_pb2
 from buildcache.ir._aliases import REF_SOURCE, REUSED_INPUT
 from buildcache.ir._annotations import annotate
 from buildcache.ir._tensors import byte_size, tensor_view

@@ -1,6 +1,6 @@
 """Makes names unique, which the IR does not need and every file format does."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from onnx_ir import Graph, Value
 
@@ -17,7 +17,10 @@ class Names:
         self._taken: set[str] = set()
         self._suffixes: dict[str, int] = {}
 
-    def claim(self, name: str) -> str:
+    def claim(self, name: str, *, may_hide: bool = False) -> str:
+        if name not in self._taken and (may_hide or not self._outer):
+            self._taken.add(name)
+            return name
         unique = name
         while (
             unique in self._taken
@@ -30,7 +33,9 @@ class Names:
         return unique
 
 
-def value_names(graph: Graph, outer: list[Names]) -> tuple[dict[Value, str], Names]:
+def value_names(
+    graph: Graph, outer: list[Names], may_hide: Container[Value] = ()
+) -> tuple[dict[Value, str], Names]:
     """A name for each value of a graph that hides no other. The interface has the first pick."""
     values = defined_values(graph)
     names = Names((value.name for value in values), outer)
@@ -40,6 +45,9 @@ def value_names(graph: Graph, outer: list[Names]) -> tuple[dict[Value, str], Nam
         if value not in defined:
             raise GraphError(f"nothing in its graph defines the output {value.name!r}")
         if value not in chosen:
-            omitted = is_omitted(value) and value.producer() is not None
-            chosen[value] = "" if omitted else names.claim(value.name or "value")
+            name = value.name
+            if not name and is_omitted(value) and value.producer() is not None:
+                chosen[value] = ""
+            else:
+                chosen[value] = names.claim(name or "value", may_hide=value in may_hide)
     return chosen, names

@@ -1,13 +1,15 @@
 """Reads ONNX tensors in each of their encodings: raw, typed, external and sparse."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
 from onnx_ir import DataType, Shape, StringTensor, Tensor, TensorProtocol, TensorProtoTensor
 
 from buildcache.errors import GraphError
+from buildcache.ir._parse import as_text
 from buildcache.ir._tensors import byte_size, tensor_view
 
 # A few bytes of sparse tensor can stand for any amount of memory.
@@ -24,8 +26,9 @@ class TensorReader:
         self._external = external
         self._dense_bytes = 0
 
-    def dense(self, proto: onnx.TensorProto) -> TensorProtocol:
-        name, (dtype, dims) = proto.name, type_of(proto)
+    def dense(self, proto: onnx.TensorProto, raw: memoryview | None = None) -> TensorProtocol:
+        """`raw` is its `raw_data`, if that was taken out."""
+        name, (dtype, dims) = as_text(proto.name), type_of(proto)
         if proto.HasField("segment"):
             raise GraphError(f"tensor {name!r} is in segments, which are not supported")
         if dtype is DataType.STRING:
@@ -36,6 +39,8 @@ class TensorReader:
         try:
             if proto.data_location == onnx.TensorProto.EXTERNAL:
                 data = self._external_bytes(proto, byte_size(dtype, dims))
+            elif raw is not None:
+                data = raw
             elif proto.HasField("raw_data"):
                 data = proto.raw_data
             elif getattr(proto, onnx.helper.tensor_dtype_to_field(dtype)):
@@ -49,7 +54,7 @@ class TensorReader:
             raise GraphError(f"the data of tensor {name!r} is damaged") from None
 
     def sparse(self, proto: onnx.SparseTensorProto) -> TensorProtocol:
-        name, dims = proto.values.name, tuple(proto.dims)
+        name, dims = as_text(proto.values.name), tuple(proto.dims)
         values = self.dense(proto.values)
         if min(dims, default=0) < 0:
             raise GraphError(f"sparse tensor {name!r} has a negative dimension")
@@ -75,7 +80,7 @@ class TensorReader:
         return StringTensor(dense, name=name) if is_text else Tensor(dense, values.dtype, name=name)
 
     def _external_bytes(self, proto: onnx.TensorProto, size: int) -> memoryview:
-        fields = _external_fields(proto)
+        fields = {entry.key: os.fsdecode(entry.value) for entry in proto.external_data}
         location = fields.get("location", "")
         if location not in self._external:
             raise GraphError(
@@ -93,44 +98,9 @@ class TensorReader:
 
 
 def type_of(proto: onnx.TensorProto) -> tuple[DataType, tuple[int, ...]]:
-    dims = tuple(proto.dims)
+    dims = tuple(proto.dims[:])
     if min(dims, default=0) < 0:
         raise GraphError(f"tensor {proto.name!r} has a negative dimension")
     if not 0 < proto.data_type <= _LAST_DTYPE:
         raise GraphError(f"tensor {proto.name!r} has the unknown data type {proto.data_type}")
     return DataType(proto.data_type), dims
-
-
-def external_locations(proto: onnx.ModelProto) -> list[str]:
-    """The files that a model's tensors are in, wherever in the model those are."""
-    tensors = [*_graph_tensors(proto.graph)]
-    for function in proto.functions:
-        tensors += _attribute_tensors(function.attribute_proto)
-        tensors += _attribute_tensors(a for node in function.node for a in node.attribute)
-    external = (t for t in tensors if t.data_location == onnx.TensorProto.EXTERNAL)
-    return sorted({_external_fields(tensor).get("location", "") for tensor in external})
-
-
-def _external_fields(proto: onnx.TensorProto) -> dict[str, str]:
-    # Protobuf hands over a string that is not UTF-8 as bytes.
-    return {entry.key: str(entry.value) for entry in proto.external_data}
-
-
-def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    yield from _attribute_tensors(a for node in graph.node for a in node.attribute)
-
-
-def _attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
-    for attribute in attributes:
-        match attribute.type:
-            case onnx.AttributeProto.TENSOR | onnx.AttributeProto.TENSORS:
-                yield from (attribute.t, *attribute.tensors)
-            case onnx.AttributeProto.SPARSE_TENSOR | onnx.AttributeProto.SPARSE_TENSORS:
-                for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors):
-                    yield from (sparse.values, sparse.indices)
-            case onnx.AttributeProto.GRAPH | onnx.AttributeProto.GRAPHS:
-                for graph in (attribute.g, *attribute.graphs):
-                    yield from _graph_tensors(graph)

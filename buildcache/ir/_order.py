@@ -21,7 +21,17 @@ def sort(graph: Graph) -> None:
 
 
 def sorted_nodes(graph: Graph) -> list[Node]:
-    return post_order(graph, predecessors)
+    nodes = list(graph)
+    # Most graphs are sorted already, which is quicker to see than to bring about.
+    later = set(nodes)
+    for node in nodes:
+        for value in operands(node):
+            if value is not None and value.producer() in later:
+                return post_order(nodes, predecessors)
+        if not later.isdisjoint(control_predecessors(node)):
+            return post_order(nodes, predecessors)
+        later.remove(node)
+    return nodes
 
 
 def predecessors(node: Node) -> list[Node]:
@@ -32,11 +42,14 @@ def predecessors(node: Node) -> list[Node]:
 def operands(node: Node) -> Sequence[Value | None]:
     """A node's inputs, then the outer values that its subgraphs use, with repeats."""
     held = subgraphs(node)
-    if not held:
-        return node.inputs
-    inner = dict.fromkeys(each for graph in held for each in all_graphs(graph))
+    return [*node.inputs, *outer_values(held)] if held else node.inputs
+
+
+def outer_values(graphs: Iterable[Graph]) -> list[Value]:
+    """What these graphs use at any depth and do not define, with repeats."""
+    inner = dict.fromkeys(each for graph in graphs for each in all_graphs(graph))
     used = (value for graph in inner for user in graph for value in user.inputs)
-    return [*node.inputs, *(v for v in used if v is not None and v.graph not in inner)]
+    return [value for value in used if value is not None and value.graph not in inner]
 
 
 def producers(values: Iterable[Value | None], graph: Graph | None) -> list[Node]:

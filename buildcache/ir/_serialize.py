@@ -12,22 +12,20 @@ from onnx_ir import (
     Graph,
     Model,
     Node,
-    OpaqueType,
-    Shape,
     TensorProtocol,
-    TypeProtocol,
     Value,
-    serde,
 )
 
 from buildcache.digests import Bytes
 from buildcache.errors import GraphError
 from buildcache.ir._annotations import declared_type
 from buildcache.ir._control import SAVED_AFTER, SAVED_ID, control_predecessors, control_successors
+from buildcache.ir._marks import DETACHED
 from buildcache.ir._names import Names, value_names
-from buildcache.ir._onnx import VERBATIM_TYPE, from_proto
+from buildcache.ir._onnx import from_proto
 from buildcache.ir._onnx_tensors import WEIGHT_LEFT_OUT
-from buildcache.ir._order import sorted_nodes
+from buildcache.ir._onnx_types import write_type
+from buildcache.ir._order import outer_values, sorted_nodes
 from buildcache.ir._tensors import (
     stored_type,
     string_bytes,
@@ -35,17 +33,12 @@ from buildcache.ir._tensors import (
     tensor_strings,
     tensor_view,
 )
-from buildcache.ir._walk import check_nesting, mention
+from buildcache.ir._walk import check_nesting, mention, subgraphs
 
 _A = AttributeType
 
 # Fills in the data of one of the main graph's initializers, whose name, dtype and shape are set.
 WeightWriter: TypeAlias = Callable[[Value, onnx.TensorProto], None]
-
-
-def to_proto(model: Model) -> onnx.ModelProto:
-    """The model as valid ONNX, weights inside. Control edges and annotations become metadata."""
-    return serialize(model, embed_weight)
 
 
 def without_weights(model: Model, keep: Container[str] = ()) -> onnx.ModelProto:
@@ -95,6 +88,7 @@ class _Writer:
     def __init__(self) -> None:
         self._scopes: list[Names] = []
         self._names: dict[Value, str] = {}
+        self._held_by_custom: set[Graph] = set()
 
     def graph(
         self, proto: onnx.GraphProto, graph: Graph, write_weight: WeightWriter = embed_weight
@@ -141,10 +135,17 @@ class _Writer:
 
     def _enter(self, graph: Graph) -> dict[Value, str]:
         check_nesting(len(self._scopes))
-        names, scope = value_names(graph, self._scopes)
+        names, scope = value_names(graph, self._scopes, self._ports_found_by_name(graph))
         self._scopes.append(scope)
         self._names.update(names)
         return names
+
+    def _ports_found_by_name(self, graph: Graph) -> set[Value]:
+        """Operators from outside the standard, such as BeamSearch, look for names in a subgraph."""
+        if graph not in self._held_by_custom:
+            return set()
+        captured = {self._names.get(value) for value in outer_values([graph])}
+        return {value for value in (*graph.inputs, *graph.outputs) if value.name not in captured}
 
     def _nodes(self, proto: onnx.GraphProto | onnx.FunctionProto, graph: Graph) -> list[Value]:
         """Write the nodes, and return those of their outputs that there is something to say of."""
@@ -166,6 +167,7 @@ class _Writer:
     def _node(self, proto: onnx.NodeProto, node: Node) -> None:
         if node.domain:
             proto.domain = node.domain
+            self._held_by_custom.update(subgraphs(node))
         if node.overload:
             proto.overload = node.overload
         for value in node.inputs:
@@ -186,8 +188,14 @@ class _Writer:
             proto.ref_attr_name = attribute.ref_attr_name
             return
         match kind:
-            case _A.INT | _A.INTS | _A.FLOAT | _A.FLOATS:
-                serde.serialize_attribute_into(proto, attribute)
+            case _A.INT:
+                proto.i = value
+            case _A.INTS:
+                proto.ints.extend(value)
+            case _A.FLOAT:
+                proto.f = value
+            case _A.FLOATS:
+                proto.floats.extend(value)
             case _A.STRING:
                 proto.s = string_bytes(value)
             case _A.STRINGS:
@@ -203,34 +211,22 @@ class _Writer:
                 for item in value:
                     self.graph(proto.graphs.add(), item)
             case _A.TYPE_PROTO:
-                _write_type(proto.tp, value.type, value.shape)
+                write_type(proto.tp, value.type, value.shape)
             case _A.TYPE_PROTOS:
                 for item in value:
-                    _write_type(proto.type_protos.add(), item.type, item.shape)
+                    write_type(proto.type_protos.add(), item.type, item.shape)
             case _:
                 raise GraphError(f"attribute {attribute.name!r} has the unsupported type {kind}")
 
     def _declare(self, proto: onnx.ValueInfoProto, value: Value) -> None:
         proto.name = self._names[value]
-        _write_type(proto.type, *declared_type(value))
+        write_type(proto.type, *declared_type(value))
         _write_notes(proto, value)
 
 
 def _is_declared(value: Value) -> bool:
     noted = value.metadata_props or value.doc_string
     return value.type is not None or value.shape is not None or bool(noted)
-
-
-def _write_type(proto: onnx.TypeProto, kind: TypeProtocol | None, shape: Shape | None) -> None:
-    if type(kind) is OpaqueType and kind.domain == VERBATIM_TYPE:
-        proto.MergeFromString(bytes.fromhex(kind.name or ""))
-        return
-    if kind is not None:
-        serde.serialize_type_into(proto, kind)
-    elif shape is not None:
-        proto.tensor_type.SetInParent()
-    if shape is not None:
-        serde.serialize_shape_into(proto, shape)
 
 
 def _write_tensor(proto: onnx.TensorProto, tensor: TensorProtocol) -> None:
@@ -257,6 +253,6 @@ def _write_notes(proto: Any, source: Model | Function | Graph | Node | Value) ->
     if source.doc_string:
         proto.doc_string = source.doc_string
     for key, text in source.metadata_props.items():
-        # A model that onnx-ir itself read still has these, and they would be stale.
-        if key not in (SAVED_ID, SAVED_AFTER):
+        # A model that onnx-ir itself read still has its control edges here, and stale.
+        if key not in (SAVED_ID, SAVED_AFTER, DETACHED):
             proto.metadata_props.add(key=key, value=text)

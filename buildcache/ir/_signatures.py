@@ -42,6 +42,8 @@ class Signatures:
     def attributes(
         self, attributes: dict[str, Attr], graph: Callable[[Graph], Hashable]
     ) -> Hashable:
+        if not attributes:
+            return ()
         return tuple([self._attribute(attributes[name], graph) for name in sorted(attributes)])
 
     def _attribute(self, attribute: Attr, graph: Callable[[Graph], Hashable]) -> Hashable:

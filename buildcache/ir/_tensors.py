@@ -1,19 +1,31 @@
 """Converts between tensors and their bytes."""
 
+import io
 import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx_ir import DataType, PackedTensor, Shape, StringTensor, Tensor, TensorProtocol, Value
+from onnx_ir import (
+    DataType,
+    ExternalTensor,
+    PackedTensor,
+    Shape,
+    StringTensor,
+    Tensor,
+    TensorProtocol,
+    Value,
+)
 
 from buildcache.digests import Bytes, frame
-from buildcache.errors import GraphError
+from buildcache.errors import GraphError, ModelError
 
 
 def tensor_bytes(tensor: TensorProtocol) -> bytes | memoryview:
     """The little-endian bytes of ONNX's `raw_data`, uncopied where possible. Strings are framed."""
     if tensor.dtype is DataType.STRING:
         return frame(tensor_strings(tensor))
+    if isinstance(tensor, ExternalTensor):
+        return _read_external(tensor)
     if isinstance(tensor, PackedTensor):
         array = tensor.numpy_packed()
     elif isinstance(tensor, Tensor) and tensor.dtype.bitwidth >= 8:
@@ -21,6 +33,16 @@ def tensor_bytes(tensor: TensorProtocol) -> bytes | memoryview:
     else:
         return tensor.tobytes()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _read_external(tensor: ExternalTensor) -> bytes:
+    """Its `tobytes` maps the file, and touching the map of a truncated file is fatal."""
+    content = io.BytesIO()
+    try:
+        tensor.tofile(content)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read tensor {tensor.name!r}: {error}") from None
+    return content.getvalue()
 
 
 def tensor_strings(tensor: TensorProtocol) -> list[bytes]:

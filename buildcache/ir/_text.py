@@ -24,7 +24,10 @@ from onnx_ir import (
 from buildcache.errors import GraphError
 from buildcache.ir._annotations import annotations, declared_type, dimensions
 from buildcache.ir._control import control_predecessors
+from buildcache.ir._origins import identity, origins
+from buildcache.ir._settle import settle
 from buildcache.ir._walk import GE_DOMAIN, check_nesting
+from buildcache.printable import printable
 
 _A = AttributeType
 _INDENT = "  "
@@ -47,6 +50,7 @@ class RegionMark(NamedTuple):
 
 def to_text(model: Model, regions: Sequence[RegionMark] | None = None) -> str:
     """One line for each node, in stored order. Long lists, strings and tensors are cut short."""
+    settle(model)
     opsets = ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in model.opset_imports.items())
     lines = [f"# IR version {model.ir_version}; opsets: {opsets}"]
     title = f"graph {model.graph.name or ''}".strip()
@@ -68,13 +72,6 @@ def regions_by_node(model: Model, regions: Sequence[RegionMark] | None) -> dict[
     return marks
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, so that a name cannot break a line or drive a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def shortened(text: str) -> str:
     half = _MAX_CHARACTERS // 2
     return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]}…{text[-half:]}"
@@ -89,6 +86,15 @@ def type_text(value: Value) -> str:
     """Such as `float16[1,4,?,?,16] NC1HWC0`, or nothing if nothing is known."""
     text = _type(*declared_type(value))
     return f"{text} {annotations(value).get('format', '')}".strip()
+
+
+def origin_text(node: Node) -> str:
+    """Such as `from conv1, norm1`, or nothing for a node that stands only for itself."""
+    listed = origins(node)
+    if listed == [identity(node)] or not listed:
+        return ""
+    more = f" and {len(listed) - _MAX_ITEMS} more" if len(listed) > _MAX_ITEMS else ""
+    return f"from {', '.join(name for name, _ in listed[:_MAX_ITEMS])}{more}"
 
 
 def held_graphs(node: Node) -> Iterator[tuple[str, Graph]]:
@@ -137,11 +143,12 @@ def _node(node: Node) -> str:
     if before := control_predecessors(node):
         line += f" after {', '.join(map(_reference, before))}"
     is_named_by_output = node.outputs and node.outputs[0].name in (node.name, f"{node.name}:0")
-    return line if is_named_by_output or not node.name else f"{line}  # {node.name}"
+    remark = " ".join(filter(None, ("" if is_named_by_output else node.name, origin_text(node))))
+    return f"{line}  # {remark}" if remark else line
 
 
 def _reference(node: Node) -> str:
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+    return identity(node)[0] or node.op_type
 
 
 def _definition(value: Value) -> str:

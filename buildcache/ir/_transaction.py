@@ -11,7 +11,9 @@ from buildcache.errors import GraphError
 from buildcache.ir._annotations import copy_type, declared_type
 from buildcache.ir._control import control_successors, link, unlink
 from buildcache.ir._copy import blank_copy
+from buildcache.ir._marks import EDITED, GUESSED, mark
 from buildcache.ir._order import operands, predecessors, sort
+from buildcache.ir._settle import settle_for_now
 from buildcache.ir._walk import GE_DOMAIN, all_graphs, mention
 
 # Past this many control edges between two sets of nodes, one node in the middle stands for them.
@@ -39,6 +41,9 @@ class Edit:
         self.graph = graph
         self.may_disorder = True
         self._outer: list[Graph] = []
+        self._edited: list[Node] = []
+        self._guessed: list[Value] = []
+        self._needs_declaring = False
         self._undo: list[Callable[[], object]] = []
 
     def finish(self) -> None:
@@ -47,6 +52,11 @@ class Edit:
             sort(max(set(self._outer), key=lambda graph: len(list(all_graphs(graph)))))
         elif self.may_disorder:
             sort(self.graph)
+        mark(self._edited, EDITED)
+        for value in self._guessed:
+            value.metadata_props[GUESSED] = "1"
+        if self._needs_declaring:
+            settle_for_now(self.graph)
 
     def undo(self) -> None:
         while self._undo:
@@ -65,6 +75,8 @@ class Edit:
         else:
             self.graph.append(node)
         self._undo.append(partial(self.graph.remove, node))
+        self._edited.append(node)
+        self._needs_declaring |= node.domain not in self.graph.opset_imports
 
     def check_inputs(self, node: Node) -> None:
         """Refuse inputs from nowhere, or from a graph that does not enclose the node's."""
@@ -81,6 +93,7 @@ class Edit:
             node.resize_inputs(port + 1)
         self._undo.append(partial(node.replace_input_with, port, node.inputs[port]))
         node.replace_input_with(port, value)
+        self._edited.append(node)
 
     def redirect(self, old: Value, new: Value | None, *, but: Sequence[Node] = ()) -> None:
         """Move a value's uses, and its place among the outputs, which keep their names."""
@@ -117,7 +130,7 @@ class Edit:
                     self._undo.append(partial(unlink, before, after))
 
     def _replace_output(self, old: Value, new: Value) -> None:
-        producer = new.producer()
+        producer, is_guessed = new.producer(), new.type is None
         if producer is None or producer.graph is not self.graph or new.is_graph_output():
             # The new value's name is spoken for, or it belongs to an outer graph.
             place = old.producer() or next(reversed(self.graph), None)
@@ -125,16 +138,20 @@ class Edit:
             identity = Node(domain, "Identity", [None], outputs=[blank_copy(old)])
             self.add(identity, after=place)
             self.set_input(identity, 0, new)
-            new = identity.outputs[0]
+            producer, new, is_guessed = identity, identity.outputs[0], True
             new.name = f"{old.name}_replaced"
         if old.producer() is not None:
             name = new.name
             self._set(new, "name", old.name)
             self._set(old, "name", name or f"{old.name}_replaced")
-        if new.type is None:
+        if is_guessed and producer.domain != GE_DOMAIN:
+            self._guessed.append(new)
+        if is_guessed:
             kind, shape = declared_type(old)
             self._set(new, "type", copy_type(kind))
             self._set(new, "shape", shape if new.shape is None else new.shape)
+        self._edited.append(producer)
+        self._needs_declaring = True
         outputs = self.graph.outputs
         for index in [index for index, value in enumerate(outputs) if value is old]:
             outputs[index] = new

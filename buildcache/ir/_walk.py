@@ -1,6 +1,6 @@
 """Visits nodes and graphs across subgraph boundaries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from onnx_ir import AttributeType, Graph, Model, Node, Value
 
@@ -18,6 +18,8 @@ def subgraphs(node: Node) -> list[Graph]:
     """The graphs that a node holds directly, in the order of their attributes' names."""
     attributes = node.attributes.data
     held: list[Graph] = []
+    if not attributes:
+        return held
     for name in sorted(attributes):
         attribute = attributes[name]
         if attribute.type is _GRAPH and attribute.value is not None:
@@ -51,6 +53,12 @@ def find_nodes(
         for node in graph
         if name in (None, node.name) and op_type in (None, node.op_type)
     ]
+
+
+def with_inner(nodes: Iterable[Node]) -> list[Node]:
+    """Some nodes, then those in their subgraphs at every depth."""
+    outer = list(nodes)
+    return outer + [n for node in outer for held in subgraphs(node) for n in find_nodes(held)]
 
 
 def parent_node(scope: Model | Graph, graph: Graph) -> Node | None:

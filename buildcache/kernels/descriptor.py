@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from buildcache.digests import digest
 from buildcache.engines import Range
@@ -11,17 +11,25 @@ from buildcache.engines import Range
 Shape = tuple[Range, ...] | None
 """The bounds of each dimension, or None for an unknown rank."""
 
+Sizes = tuple[int | str | None, ...]
+"""A declared shape. Dimensions of one name are equal."""
 
-class Descriptor(NamedTuple):
+Claims = tuple[tuple[Sizes, tuple[int, ...]], ...]
+"""Each distinct declared shape, with the numbers of the values that have it."""
+
+
+class KernelDescriptor(NamedTuple):
     family: str
     """The digest of all that must be equal bit for bit: the region's operators, attributes,
     constants, dtypes and formats, the engine, the target and the build options."""
     shapes: tuple[Shape, ...]
     """One for each port. Only these have wildcards."""
+    claims: Claims = ()
+    """The shapes that a whole graph declares, which its engine was free to rely on."""
 
     @property
     def digest(self) -> str:
-        return digest(self.family, self.shapes)
+        return digest(*self._fields_in_use())
 
     @property
     def ranged(self) -> bool:
@@ -30,19 +38,19 @@ class Descriptor(NamedTuple):
         )
 
     def encode(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        return json.dumps(self._fields_in_use(), separators=(",", ":"))
 
     @classmethod
     def decode(cls, text: str) -> Self:
-        family, shapes = json.loads(text)
-        return cls(family, tuple(None if one is None else tuple(map(tuple, one)) for one in shapes))
+        return cls(*_as_tuples(json.loads(text)))
 
-    def serves(self, request: "Descriptor") -> bool:
+    def serves(self, request: "KernelDescriptor") -> bool:
         """Whether every shape that the request allows is one that this kernel allows."""
         return (
             self.family == request.family
             and len(self.shapes) == len(request.shapes)
             and all(map(_contains, self.shapes, request.shapes))
+            and _follow(self.claims, request.claims)
         )
 
     def breadth(self) -> tuple[int, int, int, int]:
@@ -55,8 +63,14 @@ class Descriptor(NamedTuple):
             -sum(low for low, _ in ranges),
         )
 
+    def _fields_in_use(self) -> tuple[object, ...]:
+        """Without claims, a descriptor is stored as release 1 stored it."""
+        return self if self.claims else self[:2]
 
-def best_match(request: Descriptor, candidates: Iterable[Descriptor]) -> Descriptor | None:
+
+def best_match(
+    request: KernelDescriptor, candidates: Iterable[KernelDescriptor]
+) -> KernelDescriptor | None:
     serving = [candidate for candidate in candidates if candidate.serves(request)]
     return min(serving, key=lambda one: (one.breadth(), one.digest), default=None)
 
@@ -68,3 +82,22 @@ def _contains(outer: Shape, inner: Shape) -> bool:
         low <= inner_low and (high is None or (inner_high is not None and inner_high <= high))
         for (low, high), (inner_low, inner_high) in zip(outer, inner, strict=True)
     )
+
+
+def _follow(claims: Claims, given: Claims) -> bool:
+    """Whether the claims hold of every run of which the given ones do."""
+    shapes = {number: sizes for sizes, numbers in given for number in numbers}
+    meanings: dict[str, int | str | None] = {}
+    for sizes, numbers in claims:
+        for known in set(map(shapes.get, numbers)):
+            if known is None or len(known) != len(sizes):
+                return False
+            for size, other in zip(sizes, known, strict=True):
+                wanted = meanings.setdefault(size, other) if isinstance(size, str) else size
+                if size is not None and (other is None or other != wanted):
+                    return False
+    return True
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buildcache.errors import InputError
-from buildcache.model.root_pb2 import Port, Type
-from buildcache.runtime.memory import aligned_copy
+from buildcache.formats.root_pb2 import Port, Type
+from buildcache.runtime.segments import aligned_copy
 
 
 def converter(port: Port, alignment: int) -> Callable[[Any], Any]:

@@ -1,15 +1,15 @@
 """A loaded model: checks inputs, picks a sub-model, and commits variables."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from buildcache.errors import InputError
-from buildcache.model.root import admits, shape_text, type_text
-from buildcache.model.root_pb2 import Details, Port, RootModel, Type
+from buildcache.forking import ForkSafeLock, between_forks
+from buildcache.formats.root import admits, shape_text, type_text
+from buildcache.formats.root_pb2 import Details, Port, RootModel, Type
 from buildcache.report import Report
 from buildcache.runtime.inputs import converter
 from buildcache.runtime.program import Placement, Program
@@ -59,12 +59,17 @@ class Model:
         self._input_names = {name for _, name, _, _ in self._fed}
         self._no_inputs: list[Any] = [None] * len(root.inputs)
         self._chosen: dict[Shapes, Program] = {}
-        self._choosing = threading.Lock()
+        self._choosing = ForkSafeLock()
 
     @property
     def inputs(self) -> list[PortInfo]:
         """The inputs that a run must be given."""
         return [_info(self._root.inputs[index]) for index, _, _, required in self._fed if required]
+
+    @property
+    def optional_inputs(self) -> list[PortInfo]:
+        """The inputs of ONNX's optional type, which a run may leave out."""
+        return [_info(port) for port in self._root.inputs if port.type.kind == Type.OPTIONAL]
 
     @property
     def outputs(self) -> list[PortInfo]:
@@ -119,8 +124,9 @@ class Model:
                         f"variable {state.name!r} is {type_text(state.type)}, but the model "
                         f"gave {new.dtype}{list(new.shape)} for it"
                     )
-            for state, new in updates:
-                np.copyto(state.value, new)
+            with between_forks:
+                for state, new in updates:
+                    np.copyto(state.value, new)
         return results
 
     def _choose(self, shapes: Shapes) -> Program:

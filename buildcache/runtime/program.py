@@ -7,10 +7,10 @@ import numpy as np
 
 from buildcache.engines import Kernel, ReadMode
 from buildcache.errors import EngineError
-from buildcache.model.relocation import RESIDENT, Segments, array_at, patch, relocate
-from buildcache.model.root_pb2 import Argument, RootModel, SubModel, Task
+from buildcache.formats.root_pb2 import Argument, RootModel, SubModel, Task
 from buildcache.runtime.inputs import laid_out
-from buildcache.runtime.memory import allocate
+from buildcache.runtime.relocation import RESIDENT, Segments, array_at, patch, relocate
+from buildcache.runtime.segments import allocate
 
 
 class Placement(NamedTuple):

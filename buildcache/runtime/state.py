@@ -1,16 +1,16 @@
 """The memory of one variable."""
 
-import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from buildcache.errors import UsageError
-from buildcache.model.root import static_shape, tensor_type
-from buildcache.model.root_pb2 import Type
+from buildcache.forking import ForkSafeLock, between_forks
+from buildcache.formats.root import static_shape, tensor_type
+from buildcache.formats.root_pb2 import Type
 from buildcache.runtime.inputs import in_dtype
-from buildcache.runtime.memory import aligned_copy
+from buildcache.runtime.segments import aligned_copy
 
 
 class State:
@@ -20,7 +20,7 @@ class State:
         self.name = name
         self.value = aligned_copy(value)
         self.type = tensor_type(self.value.dtype.name, value.shape, layout)
-        self.lock = threading.Lock()
+        self.lock = ForkSafeLock()
         self.replaced = False
 
 
@@ -38,7 +38,7 @@ def written(name: str, old: State | None, value: ArrayLike) -> State:
         array = in_dtype(array, old.value.dtype)
     if (old.value.dtype, old.value.shape) != (array.dtype, array.shape):
         return State(name, array, old.type.format)
-    with old.lock:
+    with old.lock, between_forks:
         old.value[...] = array
     return old
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any
 
+from buildcache.forking import ForkSafeLock, between_forks
+
 # A session imports numpy only after it has started to hash its first model.
 if TYPE_CHECKING:
-    from buildcache.model.root_pb2 import Type
+    from buildcache.formats.root_pb2 import Type
     from buildcache.runtime.state import State
 
 
@@ -21,7 +22,7 @@ class Variables(MutableMapping[str, Any]):
 
     def __init__(self) -> None:
         self._states: dict[str, State] = {}
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
     def __getitem__(self, name: str) -> Any:
         state = self._states[name]
@@ -35,7 +36,7 @@ class Variables(MutableMapping[str, Any]):
             self._put(written(name, self._states.get(name), value))
 
     def __delitem__(self, name: str) -> None:
-        with self._lock:
+        with self._lock, between_forks:
             self._states.pop(name).replaced = True
 
     def __iter__(self) -> Iterator[str]:
@@ -59,5 +60,6 @@ class Variables(MutableMapping[str, Any]):
 
     def _put(self, state: State) -> None:
         old = self._states.get(state.name, state)
-        old.replaced = old is not state
-        self._states[state.name] = state
+        with between_forks:
+            old.replaced = old is not state
+            self._states[state.name] = state

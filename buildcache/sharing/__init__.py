@@ -1,7 +1,9 @@
 """Moves entries between stores: bundles, kernel packs and the remote tier. See docs/format.md."""
 
-from buildcache.sharing.bundles import Transfer, export_bundle, export_pack, import_bundle
+from buildcache.sharing.bundles import export_bundle, export_pack, import_bundle
 from buildcache.sharing.packs import Pack
+from buildcache.sharing.receiving import Wanted
 from buildcache.sharing.remote import Remote
+from buildcache.sharing.transfer import Transfer
 
-__all__ = ["Pack", "Remote", "Transfer", "export_bundle", "export_pack", "import_bundle"]
+__all__ = ["Pack", "Remote", "Transfer", "Wanted", "export_bundle", "export_pack", "import_bundle"]

@@ -2,34 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from buildcache.errors import UsageError
+from buildcache.sharing.catalog import Catalog
 from buildcache.sharing.container import Secret
 from buildcache.sharing.container_file import ContainerFile, write_file
-from buildcache.sharing.contents import Contents
-from buildcache.store import Store
+from buildcache.sharing.transfer import Transfer, chosen, tally
+from buildcache.store import Parcel, Store
 from buildcache.store.blobs import batches, distinct_chunks
-from buildcache.store.records import Parcel
 
 _MADE_FOR = ("engine", "target", "builder")
 
 
-class Transfer(NamedTuple):
-    entries: int = 0
-    kernels: int = 0
-    chunks: int = 0
-    """Those that moved. The receiver had the rest."""
-    bytes: int = 0
-
-
 def export_bundle(
-    store: Store, names: Sequence[str], path: Path, *, secret: Secret = None
+    store: Store, names: Sequence[str], path: Path, *, secret: Secret = None, sources: bool = True
 ) -> Transfer:
     """Write the named entries, or all, with their bindings, keys, pins, kernels and blobs."""
-    parcel = store.gather(store.fingerprints(names))
-    written = write_file(Path(path), Contents("bundle", parcel), store, secret)
-    return Transfer(len(parcel.entries), len(parcel.kernels), len(written.places), written.size)
+    parcel = store.gather(chosen(store, names, sources), sources=False)
+    written = write_file(Path(path), Catalog("bundle", parcel), store, secret)
+    return tally([parcel], ())._replace(chunks=len(written.places), bytes=written.size)
 
 
 def export_pack(
@@ -42,19 +33,19 @@ def export_pack(
     entries = [entry for entry in parcel.entries if entry.kernels]
     builds = sorted({tuple(entry.parts.get(part, "") for part in _MADE_FOR) for entry in entries})
     made_for = [dict(zip(_MADE_FOR, build, strict=True)) for build in builds]
-    contents = Contents("pack", Parcel(kernels=parcel.kernels), made_for=made_for)
-    written = write_file(Path(path), contents, store, secret)
+    catalog = Catalog("pack", Parcel(kernels=parcel.kernels), made_for=made_for)
+    written = write_file(Path(path), catalog, store, secret)
     return Transfer(len(entries), len(parcel.kernels), len(written.places), written.size)
 
 
 def import_bundle(store: Store, path: Path, *, secret: Secret = None) -> Transfer:
     """Add all of a bundle or none of it. Its keys replace the store's keys of the same text."""
     with ContainerFile(path, "bundle", secret) as bundle:
-        parcel = bundle.contents.parcel
+        parcel = bundle.catalog.parcel
         # Checked before the first write, so that a bad bundle leaves the store untouched.
-        for batch in batches(distinct_chunks(bundle.contents.manifests.values())):
+        for batch in batches(distinct_chunks(bundle.catalog.manifests.values())):
             bundle.verified(batch)
         with store.writer() as writer:
             moved = writer.copy_blobs(bundle, parcel.blobs())
             writer.publish_parcel(parcel)
-    return Transfer(len(parcel.entries), len(parcel.kernels), len(moved), sum(moved))
+    return tally([parcel], moved)

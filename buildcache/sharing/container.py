@@ -1,6 +1,5 @@
 """The one container format: a header, encoded chunks, a compressed index, and a footer."""
 
-import hmac
 import struct
 from collections.abc import Callable, Iterable
 from typing import BinaryIO
@@ -8,10 +7,10 @@ from typing import BinaryIO
 import zstandard
 from blake3 import blake3
 
-from buildcache.sharing.contents import HERE, Contents, Place
+from buildcache.sharing.catalog import HERE, Catalog, Place
 from buildcache.store import codec
 from buildcache.store.blobs import Chunk
-from buildcache.store.faults import Damaged
+from buildcache.store.damage import Damaged
 
 MAGIC = b"\x89BLDCACH"
 VERSION = 1
@@ -44,8 +43,8 @@ class ContainerWriter:
             self.places[chunk.digest] = Place(HERE, self.size, len(data))
             self.size += self._file.write(data)
 
-    def finish(self, contents: Contents) -> None:
-        index = contents._replace(places={**contents.places, **self.places}).encode()
+    def finish(self, catalog: Catalog) -> None:
+        index = catalog._replace(places={**catalog.places, **self.places}).encode()
         if len(index) > MAX_INDEX:
             raise Damaged(f"its index would exceed {MAX_INDEX:,} bytes; move fewer entries at once")
         stored = zstandard.compress(index)
@@ -61,7 +60,7 @@ def check_header(header: bytes) -> None:
     _check_version(_HEADER.unpack(header)[1])
 
 
-def read_contents(read_tail: ReadTail, name: str, secret: Secret) -> Contents:
+def read_catalog(read_tail: ReadTail, name: str, secret: Secret) -> Catalog:
     """The verified index, which holds the digest of all else. Usually it takes a single read."""
     tail = read_tail(_USUAL_TAIL)
     if len(tail) < _FOOTER.size or not tail[-_HEADER.size :].startswith(MAGIC):
@@ -75,14 +74,12 @@ def read_contents(read_tail: ReadTail, name: str, secret: Secret) -> Contents:
     stored = tail[-_FOOTER.size - stored_size : -_FOOTER.size]
     if blake3(stored).digest() != digest:
         raise Damaged("its index is damaged")
-    if secret and signature == _UNSIGNED:
-        raise Damaged("it is not signed, and a secret is set")
-    if secret and not hmac.compare_digest(signature, _sign(digest, secret)):
-        raise Damaged("its signature does not match the secret")
-    contents = Contents.decode(codec.decompress(stored, size))
-    if contents.name != name:
-        raise Damaged(f"it was written as {contents.name[:80]!r}, not as {name!r}")
-    return contents
+    if secret:
+        _check_signature(signature, digest, secret)
+    catalog = Catalog.decode(codec.decompress(stored, size))
+    if catalog.name != name:
+        raise Damaged(f"it was written as {catalog.name[:80]!r}, not as {name!r}")
+    return catalog
 
 
 def _check_version(version: int) -> None:
@@ -92,6 +89,17 @@ def _check_version(version: int) -> None:
         raise Damaged("its format number is damaged")
 
 
+def _check_signature(signature: bytes, digest: bytes, secret: str | bytes) -> None:
+    import hmac
+
+    if signature == _UNSIGNED:
+        raise Damaged("it is not signed, and a secret is set")
+    if not hmac.compare_digest(signature, _sign(digest, secret)):
+        raise Damaged("its signature does not match the secret")
+
+
 def _sign(digest: bytes, secret: str | bytes) -> bytes:
-    key = secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret
-    return hmac.digest(key, _HEADER.pack(MAGIC, VERSION) + digest, "sha256")
+    import hmac  # It loads OpenSSL, which a hit with no secret does not need.
+
+    encoded = secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret
+    return hmac.digest(encoded, _HEADER.pack(MAGIC, VERSION) + digest, "sha256")

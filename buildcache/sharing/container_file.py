@@ -3,16 +3,17 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
+from buildcache.disk import replacing
 from buildcache.errors import ModelError
 from buildcache.sharing import container
+from buildcache.sharing.catalog import HERE, Catalog
 from buildcache.sharing.container import ContainerWriter, Secret
-from buildcache.sharing.contents import HERE, Contents
 from buildcache.store.blobs import BlobSource, Chunk, Manifest, batches, distinct_chunks
-from buildcache.store.faults import Damaged, one_line
+from buildcache.store.damage import Damaged, one_line
 
 
 class ContainerFile(BlobSource):
@@ -28,8 +29,8 @@ class ContainerFile(BlobSource):
             try:
                 self.file_size = os.fstat(self._file.fileno()).st_size
                 container.check_header(self._read(0, container.HEADER_SIZE))
-                self.contents = container.read_contents(self._read_tail, kind, secret)
-                self.contents.check_complete()
+                self.catalog = container.read_catalog(self._read_tail, kind, secret)
+                self.catalog.check_complete()
             except BaseException:
                 self.close()
                 raise
@@ -44,12 +45,12 @@ class ContainerFile(BlobSource):
         self._file.close()
 
     def manifest(self, blob: str) -> Manifest:
-        if blob not in self.contents.manifests:
+        if blob not in self.catalog.manifests:
             raise self.blame(Damaged(f"it has no blob {blob[:12]}"))
-        return self.contents.manifests[blob]
+        return self.catalog.manifests[blob]
 
     def encoded(self, chunks: Iterable[Chunk]) -> list[bytes]:
-        places = [self.contents.places[chunk.digest] for chunk in chunks]
+        places = [self.catalog.places[chunk.digest] for chunk in chunks]
         with self._guard():
             if any(place.container != HERE for place in places):
                 raise Damaged("its chunks are elsewhere")
@@ -72,26 +73,16 @@ class ContainerFile(BlobSource):
             raise self.blame(error) from error
 
 
-def write_file(
-    path: Path, contents: Contents, source: BlobSource, secret: Secret
-) -> ContainerWriter:
+def write_file(path: Path, catalog: Catalog, source: BlobSource, secret: Secret) -> ContainerWriter:
     """Write the rows and all their blobs, verified, and put the file in place by rename."""
-    manifests = {blob: source.manifest(blob) for blob in contents.parcel.blobs()}
-    draft = path.parent / f".buildcache-{os.urandom(8).hex()}.tmp"
-    try:
-        if path.exists() and not path.is_file():
-            raise ModelError(f"cannot write the {contents.name} {path}: it is not a file")
-        with draft.open("xb") as file:
-            writer = ContainerWriter(file, secret)
-            for batch in batches(distinct_chunks(manifests.values())):
-                writer.add(batch, source.verified(batch))
-            writer.finish(contents._replace(manifests=manifests))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise ModelError(f"cannot write the {contents.name} {path}: {one_line(error)}") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    manifests = {blob: source.manifest(blob) for blob in catalog.parcel.blobs()}
+    if os.path.exists(path) and not path.is_file():
+        raise ModelError(f"cannot write the {catalog.name} {path}: it is not a file")
+    with replacing(path, catalog.name) as file:
+        writer = ContainerWriter(file, secret)
+        for batch in batches(distinct_chunks(manifests.values())):
+            writer.add(batch, source.verified(batch))
+        writer.finish(catalog._replace(manifests=manifests))
+        file.flush()
+        os.fsync(file.fileno())
     return writer

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 class Pack(ContainerFile):
     def __init__(self, path: Path, *, secret: Secret = None) -> None:
         super().__init__(path, "pack", secret)
-        self.made_for = list(self.contents.made_for)
+        self.made_for = list(self.catalog.made_for)
         """The parts "engine", "target" and "builder" of the entries that it was made from."""
-        self._kernels = {kernel.digest: kernel for kernel in self.contents.parcel.kernels}
+        self._kernels = {kernel.digest: kernel for kernel in self.catalog.parcel.kernels}
         self._ranged: dict[str, list[StoredKernel]] = {}
         for kernel in self._kernels.values():
             if kernel.ranged:

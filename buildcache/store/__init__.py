@@ -1,17 +1,20 @@
 """The cache folder: one SQLite database, and files unpacked from it. See docs/format.md."""
 
-from buildcache.store.faults import NewerStore
-from buildcache.store.records import Binding, Entry, Piece, StoredKernel
-from buildcache.store.rows import check_key
+from buildcache.store.damage import NewerStore, NoRoom
+from buildcache.store.graph_keys import check_graph_key
+from buildcache.store.records import SOURCE, Binding, Entry, Parcel, Piece, StoredKernel
 from buildcache.store.store import DEFAULT_MAX_SIZE, Store
 
 __all__ = [
     "DEFAULT_MAX_SIZE",
+    "SOURCE",
     "Binding",
     "Entry",
     "NewerStore",
+    "NoRoom",
+    "Parcel",
     "Piece",
     "Store",
     "StoredKernel",
-    "check_key",
+    "check_graph_key",
 ]

@@ -3,16 +3,21 @@
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from buildcache.digests import Bytes, digest_bytes
 from buildcache.store import codec
-from buildcache.store.faults import Damaged
+from buildcache.store.damage import Damaged
+from buildcache.store.overlap import overlapped
+from buildcache.store.records import Piece
 
 MAX_BLOB = 1 << 40
 BATCH_SIZE = 16 << 20
-"""How many bytes of chunks are in memory, in one transaction or in one request at a time."""
+"""How many bytes of chunks are asked for at a time, where nothing overlaps the wait."""
+SMALL_BATCH = 4 << 20
+"""How many a thread works on, and a transaction writes, at a time."""
 
+_Part = TypeVar("_Part", "Chunk", Piece)
 _HEADER = struct.Struct("<Q16s")
 _CHUNK = struct.Struct("<QI32s")
 
@@ -28,6 +33,14 @@ class Chunk(NamedTuple):
         if digest_bytes(data) != self.digest:
             raise Damaged(f"chunk {self.digest[:12]} is damaged: its digest does not match")
         return data
+
+
+class Fetched(NamedTuple):
+    """A verified chunk, in both of its forms."""
+
+    chunk: Chunk
+    encoded: bytes
+    data: Bytes
 
 
 class Manifest(NamedTuple):
@@ -71,7 +84,7 @@ class BlobSource(ABC):
 
     @abstractmethod
     def encoded(self, chunks: Iterable[Chunk]) -> list[bytes]:
-        """The chunks as they are stored, not yet verified."""
+        """The chunks as they are stored, not yet verified. Several threads call this at once."""
 
     @abstractmethod
     def blame(self, damage: Damaged) -> Exception:
@@ -87,19 +100,21 @@ class BlobSource(ABC):
         """The content in pieces of at most 1 MiB, each verified before it is yielded."""
         manifest = self.manifest(blob)
         end = 0
-        for batch in batches(manifest.chunks):
-            for chunk, encoded in zip(batch, self.encoded(batch), strict=True):
+        for batch in overlapped(self.fetch, batches(manifest.chunks, SMALL_BATCH)):
+            for chunk, _, data in batch:
                 yield from zeros(chunk.offset - end)
-                yield self._decode(chunk, encoded)
+                yield data
                 end = chunk.offset + chunk.size
         yield from zeros(manifest.size - end)
 
+    def fetch(self, chunks: Sequence[Chunk]) -> list[Fetched]:
+        found = zip(chunks, self.encoded(chunks), strict=True)
+        return [Fetched(chunk, encoded, self._decode(chunk, encoded)) for chunk, encoded in found]
+
     def verified(self, chunks: Sequence[Chunk]) -> list[bytes]:
         """The chunks as they are stored, for copying, once each has been decoded and checked."""
-        found = self.encoded(chunks)
-        for chunk, encoded in zip(chunks, found, strict=True):
-            self._decode(chunk, encoded)
-        return found
+        found = overlapped(self.fetch, batches(chunks, SMALL_BATCH))
+        return [each.encoded for batch in found for each in batch]
 
     def _decode(self, chunk: Chunk, encoded: bytes) -> Bytes:
         try:
@@ -113,8 +128,8 @@ def distinct_chunks(manifests: Iterable[Manifest]) -> list[Chunk]:
     return list({chunk[1:]: chunk for manifest in manifests for chunk in manifest.chunks}.values())
 
 
-def batches(chunks: Iterable[Chunk], limit: int = BATCH_SIZE) -> Iterator[list[Chunk]]:
-    batch: list[Chunk] = []
+def batches(chunks: Iterable[_Part], limit: int = BATCH_SIZE) -> Iterator[list[_Part]]:
+    batch: list[_Part] = []
     size = 0
     for chunk in chunks:
         batch.append(chunk)

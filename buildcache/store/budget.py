@@ -1,7 +1,4 @@
-"""Keeps the folder within its cap, evicting entries and unpacked files least recently used first.
-
-This is on the standard sqlite3 because a hit that unpacks a file may have to evict.
-"""
+"""Keeps the folder within its cap, evicting entries and files, the least recently used first."""
 
 import heapq
 from collections.abc import Collection, Iterable
@@ -10,14 +7,15 @@ from itertools import islice
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from buildcache.errors import CacheFault
-from buildcache.store import folders
+from buildcache.store import folders, full_disk
+from buildcache.store.damage import NoRoom
 from buildcache.store.database import Database, checkpoint
 from buildcache.store.links import Links, ids
 
-EMPTY_SIZE = 512 << 10
+EMPTY_SIZE = 528 << 10
 """What a database with no entries takes, with the index of its WAL."""
 
+_LEAST_CAP_WITH_RESERVE = 16 << 20
 _ROW_SIZE = 1024  # A generous guess at the rows and page slack that come with a chunk.
 _WAL_INDEX_SIZE = 32 << 10
 _VACUUM_PAGES = 1024
@@ -26,12 +24,13 @@ _EVICTIONS_PER_TRANSACTION = 16
 _FILE_BYTES = "SELECT total(size) FROM files"
 _FILE_BYTES_OF_BLOB = "SELECT total(size) FROM files WHERE blob = ?"
 _CHUNK_BYTES = "SELECT length(data) FROM chunks WHERE digest = ?"
+_ANY_ENTRY = "SELECT max(rowid) FROM entries"
 _PINNED = "SELECT fingerprint FROM entries WHERE pinned = 1"
 _OLDEST_ENTRIES = "SELECT last_used, fingerprint FROM entries WHERE pinned = 0 ORDER BY last_used"
 _OLDEST_FILES = "SELECT last_used, name, blob FROM files ORDER BY last_used"
 
 
-class Candidate(NamedTuple):
+class Evictable(NamedTuple):
     """Something that can be evicted. At equal age a file goes first: it can be made again."""
 
     last_used: int
@@ -43,30 +42,36 @@ class Budget:
     def __init__(self, database: Database, max_size: int) -> None:
         self.database = database
         self.max_size = max_size
+        self.reserve = full_disk.RESERVE_SIZE if max_size >= _LEAST_CAP_WITH_RESERVE else 0
+        self._room = max_size - self.reserve
 
     def require_room(self, connection: Connection, fingerprints: Iterable[str]) -> None:
         """Refuse entries that would not fit beside the pinned ones if all else were evicted."""
-        if database_bytes(connection) <= self.max_size:
+        if database_bytes(connection) <= self._room:
             return
         links = Links(connection, self.database.folder)
         pinned = _pinned(connection, links)
         kept = pinned | links.below(f"entry:{fingerprint}" for fingerprint in fingerprints)
-        if (needed := EMPTY_SIZE + _footprint(connection, kept)) > self.max_size:
+        if (needed := EMPTY_SIZE + _footprint(connection, kept)) > self._room:
             advice = "raise max_size, or unpin something" if pinned else "raise max_size"
-            raise CacheFault(
-                f"no room in the cache: {needed:,} bytes must stay, pinned entries included, "
-                f"and the cap is {self.max_size:,}; {advice}"
+            raise NoRoom(
+                f"no room in the cache: {needed + self.reserve:,} bytes must stay, pinned entries "
+                f"included, and the cap is {self.max_size:,}; {advice}"
             )
+
+    def limits(self) -> tuple[int, list[str]]:
+        """The cap and the pins, which decide what `require_room` allows."""
+        return self.max_size, sorted(each for (each,) in self.database.query(_PINNED, ()))
 
     def has_room_for_file(self, connection: Connection, blob: str, size: int) -> bool:
         """Whether a file fits beside what is pinned and the entries that use it."""
-        if used_bytes(connection) + size <= self.max_size:
+        if used_bytes(connection) + size <= self._room:
             return True
         links = Links(connection, self.database.folder)
         in_use = links.below(f"entry:{each}" for each in self.users(connection, blob))
         files = sum(_number(connection, _FILE_BYTES_OF_BLOB, each) for each in ids("blob", in_use))
         stored = _footprint(connection, in_use | _pinned(connection, links))
-        return EMPTY_SIZE + stored + files + size <= self.max_size
+        return EMPTY_SIZE + stored + files + size <= self._room
 
     def users(self, connection: Connection, blob: str) -> set[str]:
         return ids("entry", Links(connection, self.database.folder).above([f"blob:{blob}"]))
@@ -76,9 +81,9 @@ class Budget:
         with self.database.snapshot() as connection:
             if connection is None:
                 return
-            over = used_bytes(connection) > self.max_size
+            over = used_bytes(connection) > self._room
             slack = _pages(connection, "freelist_count") + folders.size_of(self.database.wal)
-            if used_bytes(connection) + slack <= self.max_size:
+            if used_bytes(connection) + slack <= self._room:
                 return
         while over:
             with self.database.transaction() as connection:
@@ -87,14 +92,21 @@ class Budget:
 
     def shrink(self) -> None:
         """Give free pages back to the file system, a few at a time to keep the WAL small."""
-        with self.database.connection() as connection:
-            if connection:
-                free = _number(connection, "PRAGMA freelist_count")
-                for _ in range(0, free, _VACUUM_PAGES):
-                    # Run by execute, this pragma would free only one page.
-                    connection.executescript(f"PRAGMA incremental_vacuum({_VACUUM_PAGES})")
-                    checkpoint(connection)
+
+        def vacuum(pages: int) -> bool:
+            with self.database.turn() as connection:
                 checkpoint(connection)
+                if free := _number(connection, "PRAGMA freelist_count"):
+                    # Run by execute, this pragma would free only one page.
+                    connection.executescript(f"PRAGMA incremental_vacuum({pages})")
+                return _number(connection, "PRAGMA freelist_count") < free
+
+        full_disk.in_portions(self.database.folder, vacuum, _VACUUM_PAGES)
+
+    def keep_reserve(self) -> None:
+        """Set room aside for deleting on a full disk, while there is something to delete."""
+        in_use = any(last for (last,) in self.database.query(_ANY_ENTRY))
+        full_disk.keep_reserve(self.database.folder, self.reserve if in_use else 0)
 
     def _evict_some(self, connection: Connection, spare: Collection[str]) -> bool:
         """Returns whether there is more to do."""
@@ -102,7 +114,7 @@ class Budget:
         links.reconcile_files()
         changes = connection.total_changes
         for victim in oldest(connection, links.below(f"entry:{each}" for each in spare)):
-            if used_bytes(connection) <= self.max_size:
+            if used_bytes(connection) <= self._room:
                 return False
             if victim.is_entry:
                 links.remove_entry(victim.name)
@@ -111,15 +123,15 @@ class Budget:
         return connection.total_changes > changes
 
 
-def oldest(connection: Connection, spare: Collection[str] = ()) -> list[Candidate]:
+def oldest(connection: Connection, spare: Collection[str] = ()) -> list[Evictable]:
     """As many as one transaction should evict, passing over the nodes in `spare`."""
     with (
         closing(connection.execute(_OLDEST_ENTRIES)) as entries,
         closing(connection.execute(_OLDEST_FILES)) as files,
     ):
         candidates = heapq.merge(
-            (Candidate(used, True, name) for used, name in entries if f"entry:{name}" not in spare),
-            (Candidate(used, False, name) for used, name, of in files if f"blob:{of}" not in spare),
+            (Evictable(used, True, name) for used, name in entries if f"entry:{name}" not in spare),
+            (Evictable(used, False, name) for used, name, of in files if f"blob:{of}" not in spare),
         )
         return list(islice(candidates, _EVICTIONS_PER_TRANSACTION))
 

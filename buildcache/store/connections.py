@@ -1,25 +1,86 @@
-"""Opens SQLite connections, and keeps every one of them out of forked children."""
+"""Opens and pools SQLite connections, and keeps every one of them out of forked children."""
 
+import atexit
 import os
 import sqlite3
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from weakref import WeakKeyDictionary
+from urllib.parse import quote
 
-from buildcache.store import locks  # noqa: F401  (its fork hook must run after ours, so load first)
+from buildcache.errors import CacheFault
+from buildcache.store.locks import folder_lock  # First, so that its fork hook runs after ours.
 
 BUSY_SECONDS = 60.0
+OLDEST_SQLITE = (3, 24)
+"""The first with ON CONFLICT … DO UPDATE."""
+
+Identity = tuple[int, ...]
+"""What changes when connections no longer see the database, such as its inode."""
+
+_MAX_IDLE = 6
 
 
 def connect(path: Path, options: str = "mode=rw") -> sqlite3.Connection:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise CacheFault(
+            f"the cache needs SQLite {'.'.join(map(str, OLDEST_SQLITE))} or later, "
+            f"and this Python has {sqlite3.sqlite_version}"
+        )
     return sqlite3.connect(
-        f"{path.as_uri()}?{options}",
+        # Path.as_uri would import an HTTP client, since Python 3.14.
+        f"file://{quote(os.fsencode(path))}?{options}",
         uri=True,
         timeout=BUSY_SECONDS,
         isolation_level=None,
         check_same_thread=False,
     )
+
+
+class Pool:
+    """Idle connections. The gate keeps them from the garbage collector, which knows no locks."""
+
+    def __init__(self, owner: object, folder: Path | None) -> None:
+        """The folder's lock is taken to close a connection, which only those with a WAL need."""
+        self.owner = weakref.ref(owner)
+        self._folder = folder
+        self._idle: list[tuple[sqlite3.Connection, Identity]] = []
+        gate.adopt(self)
+
+    def take(self, identity: Identity | None) -> sqlite3.Connection | None:
+        with suppress(IndexError):
+            while (idle := self._idle.pop())[1] != identity:
+                self._close(idle[0])
+            return idle[0]
+        return None
+
+    @contextmanager
+    def lending(self, connection: sqlite3.Connection, identity: Identity) -> Iterator[None]:
+        try:
+            yield
+            connection.rollback()
+        except BaseException:
+            with suppress(sqlite3.Error):
+                connection.rollback()
+            self._close(connection)
+            raise
+        if len(self._idle) < _MAX_IDLE:
+            self._idle.append((connection, identity))
+        else:
+            self._close(connection)
+
+    def close(self) -> None:
+        self.take(None)
+
+    def _close(self, connection: sqlite3.Connection) -> None:
+        """The last to close deletes the WAL by name, which must surprise nobody who is opening."""
+        with ExitStack() as stack:
+            if self._folder:
+                with suppress(OSError, CacheFault):
+                    stack.enter_context(folder_lock(self._folder, BUSY_SECONDS, exclusive=True))
+            connection.close()
 
 
 class _ForkGate:
@@ -30,7 +91,7 @@ class _ForkGate:
     """
 
     def __init__(self) -> None:
-        self._closers: WeakKeyDictionary[object, Callable[[], None]] = WeakKeyDictionary()
+        self._pools: set[Pool] = set()
         self._reset()
 
     def _reset(self) -> None:
@@ -50,16 +111,23 @@ class _ForkGate:
             self._inside.remove(threading.get_ident())
             self._changed.notify_all()
 
-    def on_fork(self, owner: object, close: Callable[[], None]) -> None:
-        with self._changed:
-            self._closers[owner] = close
+    def adopt(self, pool: Pool) -> None:
+        """This also closes the pools of stores that were dropped without being closed."""
+        with self:
+            for dropped in [each for each in self._pools.copy() if each.owner() is None]:
+                dropped.close()
+                self._pools.discard(dropped)
+            self._pools.add(pool)
+
+    def close_pools(self) -> None:
+        for pool in self._pools.copy():
+            pool.close()
 
     def before_fork(self) -> None:
         with self._changed:
             self._forks += 1
             self._changed.wait_for(lambda: not self._inside, 2 * BUSY_SECONDS)
-            for close in list(self._closers.values()):
-                close()
+            self.close_pools()
 
     def after_fork(self) -> None:
         with self._changed:
@@ -71,3 +139,4 @@ gate = _ForkGate()
 os.register_at_fork(
     before=gate.before_fork, after_in_parent=gate.after_fork, after_in_child=gate._reset
 )
+atexit.register(gate.close_pools)

@@ -1,48 +1,59 @@
-"""The database file: pooled connections, transactions, and noticing when it is replaced."""
+"""The database file: transactions, the locks around them, and noticing when it is replaced.
+
+Two locks are ours. The folder's is exclusive while a writable connection is opened or closed, and
+while files are swapped; whoever reads without SQLite's locks holds it throughout. That of `locks/`
+is the turn to write, which checkpoints take too: up to SQLite 3.51.2, one that overlaps another
+connection's commit can lose it (the "WAL-reset bug").
+"""
 
 import os
 import sqlite3
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from functools import cached_property, partial
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from buildcache import migrations
 from buildcache.errors import CacheFault
-from buildcache.store import folders
-from buildcache.store.connections import BUSY_SECONDS, connect, gate
-from buildcache.store.faults import FAILURES, Damaged, NewerStore, as_fault
+from buildcache.store import folders, opening
+from buildcache.store.connections import BUSY_SECONDS, Identity, Pool, gate
+from buildcache.store.damage import FAILURES, Damaged, DiskFull, NewerStore, as_fault
 from buildcache.store.locks import folder_lock
 
 DATABASE_NAME = "cache.db"
-_MAX_IDLE = 4
-_Identity = tuple[int, ...]
-_Pooled = tuple[sqlite3.Connection, _Identity]
+BRIEF_WAIT = 0.05
+"""How many seconds a hit waits for its turn to write what it can do without."""
+
+_ROOM_TO_UPGRADE = 256 << 10
 
 
 class Database:
     def __init__(self, folder: Path, *, read_only: bool) -> None:
         self.folder = folder
         self.path = folder / DATABASE_NAME
-        self.wal = folder / f"{DATABASE_NAME}-wal"
-        self.shared_memory = folder / f"{DATABASE_NAME}-shm"
+        self.wal = opening.wal_of(self.path)
+        self.shared_memory = opening.wal_index_of(self.path)
         self.suspect = False
         """Whether damage has been met, so that the price of a full check is worth paying."""
-        self._read_only = read_only
-        self._idle: list[_Pooled] = []
+        self._revision: str | None = None
+        self._writable = False if read_only else None
+        self._pool = Pool(self, folder)
+        self._undisturbed = Pool(self, None)
         self._location_checked = False
-        gate.on_fork(self, partial(_close_all, folder, self._idle))
 
-    @cached_property
+    @property
     def writable(self) -> bool:
-        return (
-            not self._read_only
-            and os.access(folders.nearest_folder(self.folder), os.W_OK | os.X_OK)
-            # In this order, since another process may be creating it.
-            and (not os.path.exists(self.path) or os.access(self.path, os.W_OK))
-        )
+        if self._writable is None:  # A cached_property has a lock, which a fork could leave held.
+            self._writable = os.access(folders.nearest_folder(self.folder), os.W_OK | os.X_OK) and (
+                # In this order, since another process may be creating it.
+                not os.path.exists(self.path) or os.access(self.path, os.W_OK)
+            )
+        return self._writable
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it had the head revision when last opened. If not, it is read as it is."""
+        return self._revision == migrations.REVISIONS[-1]
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -63,7 +74,7 @@ class Database:
 
     @contextmanager
     def snapshot(self) -> Iterator[sqlite3.Connection | None]:
-        """A read transaction, or None if the store does not exist."""
+        """A read transaction, or None if the store does not exist. Do not nest them."""
         with self.connection() as connection:
             if connection:
                 connection.execute("BEGIN")
@@ -71,13 +82,15 @@ class Database:
 
     @contextmanager
     def transaction(
-        self, *, wait: float = BUSY_SECONDS, flush: bool = False
+        self, *, wait: float = BUSY_SECONDS, flush: bool = False, removing: bool = False
     ) -> Iterator[sqlite3.Connection]:
-        """A write transaction. With `flush`, it is then moved from the WAL into the database."""
-        self.create()
-        with self.connection() as connection:
-            if connection is None:
-                raise CacheFault(f"the cache database in {self.folder} was removed while in use")
+        """A write transaction. With `flush`, it is then moved from the WAL into the database.
+
+        One that is only `removing` rows also works on a format that has no room to be upgraded.
+        """
+        with self.turn(wait) as connection:
+            if not (removing or self.is_current):
+                self._upgrade(connection)
             with _waiting(connection, wait):
                 connection.execute("BEGIN IMMEDIATE")
             yield connection
@@ -86,25 +99,26 @@ class Database:
                 checkpoint(connection)
 
     @contextmanager
-    def connection(self) -> Iterator[sqlite3.Connection | None]:
+    def turn(self, wait: float = BUSY_SECONDS) -> Iterator[sqlite3.Connection]:
+        """A connection that alone may write or checkpoint."""
+        self.create()
+        with self.connection(writing=True) as connection:
+            if connection is None:
+                raise CacheFault(f"the cache database in {self.folder} was removed while in use")
+            with self._turn_lock(wait):
+                yield connection
+
+    @contextmanager
+    def connection(self, *, writing: bool = False) -> Iterator[sqlite3.Connection | None]:
         """Borrow a connection, briefly: a fork in another thread waits for its return."""
-        with self.guard(), gate:
-            pooled = self._borrow()
-            if pooled is None:
-                yield None
-                return
-            try:
-                yield pooled[0]
-                pooled[0].rollback()
-            except BaseException:
-                with suppress(sqlite3.Error):
-                    pooled[0].rollback()
-                _close_all(self.folder, [pooled])
-                raise
-            if len(self._idle) < _MAX_IDLE:
-                self._idle.append(pooled)
-            else:
-                _close_all(self.folder, [pooled])
+        with self.guard(), gate, ExitStack() as loan:
+            identity = self._identity()
+            connection = self._pool.take(identity)
+            if connection and identity:
+                loan.enter_context(self._pool.lending(connection, identity))
+            elif identity:
+                connection = self._open(loan, writing)
+            yield connection
 
     def create_folder(self) -> None:
         if not self.writable:
@@ -118,11 +132,11 @@ class Database:
         if self.writable and os.path.exists(self.path):
             return
         self.create_folder()
-        from buildcache.store.schema import create_database
+        from buildcache.store.creation import create_database
 
         with self.guard(), self.exclusively():
             if not self.path.exists():
-                self.set_aside()
+                opening.set_aside(self.path)
                 folders.remove(self.folder / "unpacked")  # Nothing accounts for these any more.
                 create_database(self.path)
 
@@ -132,90 +146,75 @@ class Database:
         with gate, folder_lock(self.folder, BUSY_SECONDS, exclusive=True):
             yield
 
-    def set_aside(self) -> Path:
-        """Move the database and its WAL to a folder of their own. Needs `exclusively`."""
-        aside = self.folder / "damaged" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
-        for path in (self.path, self.wal):
-            if folders.size_of(path):
-                aside.mkdir(parents=True, exist_ok=True)
-                path.rename(aside / path.name)
-            path.unlink(missing_ok=True)
-        self.shared_memory.unlink(missing_ok=True)
-        return aside
+    def close(self) -> None:
+        with gate:
+            self._pool.close()
+            self._undisturbed.close()
 
-    def identity(self) -> _Identity | None:
-        """What changes when open connections no longer see the database, if there is one."""
+    def _identity(self) -> Identity | None:
         try:
             status = self.path.stat()
         except FileNotFoundError:
             return None
-        if self.writable:
-            return status.st_dev, status.st_ino
-        # A reader may have opened it as immutable, which holds only until someone writes.
-        return status.st_dev, status.st_ino, status.st_mtime_ns, folders.size_of(self.wal)
+        return status.st_dev, status.st_ino
 
-    def close(self) -> None:
-        with gate:
-            _close_all(self.folder, self._idle)
-
-    def _borrow(self) -> _Pooled | None:
-        identity = self.identity()
-        with suppress(IndexError):
-            while (pooled := self._idle.pop())[1] != identity:
-                _close_all(self.folder, [pooled])
-            return pooled
-        if identity is None:
-            return None
+    def _open(self, loan: ExitStack, writing: bool) -> sqlite3.Connection | None:
         self._check_location()
-        with folder_lock(self.folder, BUSY_SECONDS, exclusive=False):
-            identity = self.identity()
-            return (self._open(), identity) if identity else None
+        with ExitStack() as lock:
+            # Release 1 opens its format under the shared lock, so only the other keeps it out.
+            exclusive = self.writable or not self.is_current
+            lock.enter_context(folder_lock(self.folder, BUSY_SECONDS, exclusive=exclusive))
+            if not (identity := self._identity()):
+                return None
+            if not (connection := self._open_shared(writing)):
+                loan.enter_context(lock.pop_all())
+                return self._open_undisturbed(loan)
+        loan.enter_context(self._pool.lending(connection, identity))
+        if self.writable and not self.is_current:
+            try:
+                with self.guard(), self._turn_lock(BUSY_SECONDS):
+                    self._upgrade(connection)
+            except (Damaged, NewerStore):
+                raise
+            except CacheFault:  # It can still be read, and a write will try again.
+                pass
+        return connection
 
-    def _open(self) -> sqlite3.Connection:
-        if not folders.size_of(self.path):  # SQLite would take it for new, and delete its WAL.
-            raise Damaged(f"the cache database in {self.folder} is damaged: it is empty")
-        if self.writable and folders.size_of(self.wal):
-            # Closing a writable connection would move a newer release's WAL into its database.
-            with closing(connect(self.path, "mode=ro")) as reader:
-                self._revision(reader)
-        connection = connect(self.path) if self.writable else self._connect_read_only()
+    def _open_shared(self, writing: bool) -> sqlite3.Connection | None:
+        """None if that would take files that a reader may not, or has no room to, create."""
+        if not (self.writable or opening.may_be_open(self.path)):
+            return None
         try:
-            revision = self._revision(connection)
-            connection.executescript(
-                "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST;"
-                "PRAGMA cell_size_check = ON; PRAGMA journal_size_limit = 0"
-            )
-            if revision != migrations.REVISIONS[-1]:
-                if not self.writable:
-                    raise CacheFault(f"the cache in {self.folder} is read-only and needs upgrading")
-                migrations.upgrade(connection)
-        except BaseException:
-            connection.close()
-            raise
+            with self.guard():
+                connection, self._revision = opening.open_shared(self.path, writable=self.writable)
+        except DiskFull:
+            if writing:
+                raise
+            return None
         return connection
 
-    def _connect_read_only(self) -> sqlite3.Connection:
-        """Connect without creating a file, which mode=ro alone would do or fail to do."""
-        if not folders.size_of(self.wal):
-            return connect(self.path, "immutable=1")
-        if self.shared_memory.exists():
-            return connect(self.path, "mode=ro")
-        connection = connect(self.path, "mode=ro&vfs=unix-none")
-        connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # Indexes the WAL in memory.
+    def _open_undisturbed(self, loan: ExitStack) -> sqlite3.Connection:
+        """Such a connection trusts its page cache, so it is reused only if no write can hide."""
+        stamp = opening.settled_stamp(self.path)
+        if not (connection := self._undisturbed.take(stamp)):
+            connection, self._revision = opening.open_undisturbed(self.path)
+        lent = self._undisturbed.lending(connection, stamp) if stamp else closing(connection)
+        loan.enter_context(lent)
         return connection
 
-    def _revision(self, connection: sqlite3.Connection) -> str:
-        found = connection.execute("SELECT version_num FROM alembic_version").fetchall()
-        if len(found) == 1 and found[0][0] in migrations.REVISIONS:
-            return str(found[0][0])
-        # The table and its index each hold the revision, so damage makes them disagree.
-        checked = connection.execute("PRAGMA integrity_check(alembic_version)").fetchall()
-        if not found or checked != [("ok",)]:
-            raise Damaged(f"the cache database in {self.folder} is damaged: it has no revision")
-        raise NewerStore(
-            f"the cache in {self.folder} is from a newer release of buildcache (schema "
-            f"{found[0][0]!r}); upgrade buildcache or use another cache folder"
-        )
+    def _upgrade(self, connection: sqlite3.Connection) -> None:
+        """Needs the turn. Those who waited for it find nothing to do, and import no Alembic."""
+        if opening.revision_of(connection, self.folder) != migrations.REVISIONS[-1]:
+            folders.require_free(self.folder, _ROOM_TO_UPGRADE)
+            migrations.upgrade(connection)
+            checkpoint(connection)
+        self._revision = migrations.REVISIONS[-1]
+
+    @contextmanager
+    def _turn_lock(self, wait: float) -> Iterator[None]:
+        (locks := self.folder / "locks").mkdir(exist_ok=True)
+        with folder_lock(locks, wait, exclusive=True):
+            yield
 
     def _check_location(self) -> None:
         if not self._location_checked:
@@ -225,7 +224,7 @@ class Database:
 
 
 def checkpoint(connection: sqlite3.Connection) -> None:
-    """Empty the WAL. If readers or a full disk prevent it, what is committed is still safe."""
+    """Empty the WAL. Needs the turn. If readers or a full disk prevent it, commits are safe."""
     with suppress(sqlite3.OperationalError), _waiting(connection, 0.25):
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
@@ -237,19 +236,3 @@ def _waiting(connection: sqlite3.Connection, seconds: float) -> Iterator[None]:
         yield
     finally:
         connection.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000:.0f}")
-
-
-def _close_all(folder: Path, pool: list[_Pooled]) -> None:
-    """The last to close deletes the WAL by name, so the files must not be swapped meanwhile."""
-
-    def close() -> None:
-        with suppress(IndexError):
-            while True:
-                pool.pop()[0].close()
-
-    if pool:
-        try:
-            with folder_lock(folder, BUSY_SECONDS, exclusive=False):
-                close()
-        except (OSError, CacheFault):
-            close()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from buildcache.errors import BuildCacheWarning, UsageError
+from buildcache.store.damage import DiskFull
 
 MOUNTS = Path("/proc/self/mounts")
 _NETWORK_TYPES = frozenset(
@@ -40,6 +41,13 @@ def warn_if_networked(folder: Path) -> None:
 
 def _with_slash(point: bytes) -> bytes:
     return point.rstrip(b"/") + b"/"
+
+
+def require_free(folder: Path, size: int) -> None:
+    status = os.statvfs(folder)
+    free = status.f_bfree if os.geteuid() == 0 else status.f_bavail
+    if status.f_blocks and free * status.f_frsize < size:  # Some file systems state no size.
+        raise DiskFull(f"cannot use the cache in {folder}: the disk is full")
 
 
 def names_in(folder: Path) -> list[str]:

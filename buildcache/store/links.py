@@ -1,13 +1,11 @@
-"""What keeps what alive: entry → kernel → blob → chunk, and a writer → what it has put so far.
+"""What keeps what alive: entry → kernel → blob → chunk, and a writer → what it has put."""
 
-This is on the standard sqlite3 because a hit that unpacks a file may have to evict.
-"""
-
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from sqlite3 import Connection
 
-from buildcache.store import folders
+from buildcache.store import folders, sources
 
 _CHILDREN = "SELECT child FROM links WHERE parent = ?"
 _PARENTS = "SELECT parent FROM links WHERE child = ?"
@@ -22,18 +20,27 @@ _DELETE_KERNEL = "DELETE FROM kernels WHERE digest = ?"
 _DELETE_BLOB = "DELETE FROM blobs WHERE id = ?"
 _DELETE_CHUNK = "DELETE FROM chunks WHERE digest = ?"
 _DELETE_ENTRY = "DELETE FROM entries WHERE fingerprint = ?"
-_SOURCES = "SELECT source FROM bindings WHERE fingerprint = ?"
+_ENTRY = "SELECT sealed FROM entries WHERE fingerprint = ?"
 _DELETE_BINDINGS = "DELETE FROM bindings WHERE fingerprint = ?"
 _DELETE_KEYS = """
     DELETE FROM graph_keys
-    WHERE source = ?1 AND NOT EXISTS (SELECT 1 FROM bindings WHERE source = ?1)"""
+    WHERE source = :source AND NOT EXISTS (SELECT 1 FROM bindings WHERE source = :source)"""
+_DEAD_PARENTS = """
+    SELECT parent FROM (SELECT DISTINCT parent FROM links) WHERE CASE substr(parent, 1, 1)
+        WHEN 'e' THEN NOT EXISTS (SELECT 1 FROM entries WHERE fingerprint = substr(parent, 7))
+        WHEN 'k' THEN NOT EXISTS (SELECT 1 FROM kernels WHERE digest = substr(parent, 8))
+        WHEN 'b' THEN NOT EXISTS (SELECT 1 FROM blobs WHERE id = substr(parent, 6)) END"""
 _DELETE = {"kernel": _DELETE_KERNEL, "blob": _DELETE_BLOB, "chunk": _DELETE_CHUNK}
 
 
 class Links:
     """The links as one transaction sees them. A node is named "<kind>:<id>"."""
 
-    def __init__(self, connection: Connection, folder: Path) -> None:
+    def __init__(self, connection: Connection, folder: Path, allowance: int = sys.maxsize) -> None:
+        self.allowance = allowance
+        """How many more links and entries may be deleted. `sweep` finishes what that leaves."""
+        self.removed: list[object] = []
+        """The sealed rows of the entries that were deleted."""
         self._connection = connection
         self._unpacked = folder / "unpacked"
 
@@ -45,7 +52,8 @@ class Links:
         kept = set(children)
         self.add(parent, kept)
         for child in self._column(_CHILDREN, parent):
-            if child not in kept:
+            if child not in kept and self.allowance > 0:
+                self.allowance -= 1
                 self._connection.execute(_UNLINK, (parent, child))
                 self.collect(child)
 
@@ -60,12 +68,29 @@ class Links:
             if kind != "chunk":
                 self.replace(node, ())
 
+    def sweep(self) -> None:
+        for node in self._column(_DEAD_PARENTS):
+            self.replace(node, ())
+
     def remove_entry(self, fingerprint: str) -> None:
-        sources = self._column(_SOURCES, fingerprint)
+        bound = sources.of_entry(self._connection, fingerprint)
+        for (sealed,) in self._connection.execute(_ENTRY, (fingerprint,)).fetchall():
+            self.allowance -= 1
+            self.removed.append(sealed)
         self._connection.execute(_DELETE_ENTRY, (fingerprint,))
         self._connection.execute(_DELETE_BINDINGS, (fingerprint,))
-        self._connection.executemany(_DELETE_KEYS, [(source,) for source in sources])
         self.replace(f"entry:{fingerprint}", ())
+        for source in bound:
+            self._connection.execute(_DELETE_KEYS, {"source": source})
+            self.collect_source(source)
+
+    def collect_source(self, source: str) -> None:
+        """After a source has lost an entry or a graph key: delete its copy if it has no other."""
+        if sources.has_key(self._connection, source) or sources.built(self._connection, source):
+            sources.follow(self._connection, source)
+        else:
+            for fingerprint in sources.kept(self._connection, source):
+                self.remove_entry(fingerprint)
 
     def remove_file(self, name: str) -> bool:
         """The file goes before the commit, since a row without its file does no harm."""

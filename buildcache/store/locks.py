@@ -21,11 +21,11 @@ class _Handle:
 
     def __init__(self, path: Path, flags: int) -> None:
         with _registry:
-            self.descriptor = os.open(path, flags, 0o600)
+            self.descriptor = os.open(path, flags, 0o666)
             _handles.add(self)
 
     def lock(self, mode: int, deadline: float) -> bool:
-        pause = 0.001
+        pause = 0.0002
         while True:
             try:
                 fcntl.flock(self.descriptor, mode | fcntl.LOCK_NB)
@@ -34,7 +34,7 @@ class _Handle:
                 if time.monotonic() >= deadline:
                     return False
             time.sleep(pause)
-            pause = min(2 * pause, 0.025)
+            pause = min(2 * pause, 0.01)
 
     def is_at(self, path: Path) -> bool:
         try:
@@ -88,7 +88,7 @@ def file_lock(path: Path, timeout: float) -> Iterator[None]:
 
 
 @contextmanager
-def folder_lock(folder: Path, timeout: float, *, exclusive: bool) -> Iterator[None]:
+def folder_lock(folder: Path, timeout: float, *, exclusive: bool) -> Iterator[int]:
     """Lock a folder itself, which needs no right to write in it."""
     handle = _Handle(folder, os.O_RDONLY)
     try:
@@ -100,6 +100,6 @@ def folder_lock(folder: Path, timeout: float, *, exclusive: bool) -> Iterator[No
             # Network file systems cannot lock folders, and their users have been warned.
             if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
-        yield
+        yield handle.descriptor
     finally:
         handle.close()

@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 from buildcache.digests import Bytes
 
+SOURCE = "source"
+"""The kind of entry that holds a saved source itself, bound to that source like its others."""
+
+Settings = Mapping[str, Any]
+"""The load-time settings that a graph key remembers. They must survive a trip through JSON."""
+
 
 class Entry(NamedTuple):
     """One cached result. It keeps its blobs and kernels alive."""
 
     fingerprint: str
     kind: str
-    """"model", "file" or "command"."""
+    """Such as "model", "file", "command" or SOURCE."""
     name: str
     """A label for people, such as the name of the source's file."""
     parts: Mapping[str, str]
@@ -20,6 +26,8 @@ class Entry(NamedTuple):
     """Blob ids by role, such as "root" and "weights"."""
     kernels: tuple[str, ...] = ()
     build_seconds: float = 0.0
+    notes: Mapping[str, str] = {}
+    """Facts that are not in the key, such as the check's verdict. Release 1 wrote none."""
 
 
 class Binding(NamedTuple):
@@ -39,6 +47,14 @@ class Binding(NamedTuple):
     """The external data files that the main file names."""
     details: str | None = None
     """The blob with what belongs to this source and not to the entry, such as its metadata."""
+
+
+class GraphKey(NamedTuple):
+    """The user's name for a source."""
+
+    key: str
+    source: str
+    settings: Settings
 
 
 class StoredKernel(NamedTuple):
@@ -62,6 +78,10 @@ class Piece(NamedTuple):
     data: Bytes
     float_width: int = 0
 
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
 
 class Parcel(NamedTuple):
     """Rows that are published together, or that travel together to another store."""
@@ -73,6 +93,8 @@ class Parcel(NamedTuple):
     keys: Sequence[tuple[str, str]] = ()
     """Each graph key with the source that it points to."""
     pinned: Sequence[str] = ()
+    key_settings: Mapping[str, Settings] = {}
+    """By graph key, for those that have any."""
 
     def blobs(self) -> list[str]:
         """Every blob that the rows name, once each."""
@@ -80,3 +102,10 @@ class Parcel(NamedTuple):
         named += [blob for kernel in self.kernels for blob in (kernel.code, kernel.data)]
         named += [binding.details for binding in self.bindings]
         return [blob for blob in dict.fromkeys(named) if blob]
+
+    def graph_keys(self) -> list[GraphKey]:
+        return [GraphKey(key, to, self.key_settings.get(key, {})) for key, to in self.keys]
+
+    def with_keys(self, keys: Sequence[GraphKey]) -> "Parcel":
+        settings = {each.key: each.settings for each in keys if each.settings}
+        return self._replace(keys=[each[:2] for each in keys], key_settings=settings)

@@ -8,11 +8,12 @@ from sqlite3 import Connection
 from sqlalchemy import bindparam, delete, false, select
 
 from buildcache.errors import CacheFault
-from buildcache.store import rows, schema
+from buildcache.store import opening, rows, schema
 from buildcache.store.budget import Budget
 from buildcache.store.connections import gate
+from buildcache.store.creation import create_tables
+from buildcache.store.damage import Damaged
 from buildcache.store.database import Database
-from buildcache.store.faults import Damaged
 from buildcache.store.links import Links
 from buildcache.store.locks import file_lock
 from buildcache.store.salvage import salvage
@@ -54,7 +55,7 @@ def recover(budget: Budget) -> None:
 def _replace(budget: Budget) -> None:
     database = budget.database
     with database.exclusively():
-        aside = database.set_aside()
+        aside = opening.set_aside(database.path)
     database.close()
     database.create()
     salvage(aside, budget)
@@ -67,7 +68,7 @@ def structural_damage(database: Database, *, thorough: bool) -> str | None:
         with database.snapshot() as connection:
             if connection is None:
                 return None
-            if not _head_layout() <= _layout(connection):
+            if database.is_current and not _head_layout() <= _layout(connection):
                 return "the cache database is damaged: its tables are not those of its revision"
             if thorough:
                 [(verdict,)] = connection.execute("PRAGMA integrity_check(1)").fetchall()
@@ -83,19 +84,15 @@ def structural_damage(database: Database, *, thorough: bool) -> str | None:
 def _try_writing(database: Database) -> None:
     """A damaged header can allow reading and forbid writing. Being busy or full is no damage."""
     try:
-        with database.transaction(wait=0) as connection:
-            # Such a header lets a transaction begin, which a WAL that cannot be written does not.
-            try:
-                schema.run(connection, _WRITE_NOTHING)
-            except sqlite3.OperationalError as error:
-                refused = error.sqlite_errorcode == sqlite3.SQLITE_READONLY
-                if refused and os.access(database.path, os.W_OK):
-                    raise Damaged("the cache database is damaged: it forbids writing") from error
-                raise
+        with database.transaction(wait=0, removing=True) as connection:
+            schema.run(connection, _WRITE_NOTHING)
     except Damaged:
         raise
-    except CacheFault:
-        pass
+    except CacheFault as fault:
+        refused = getattr(fault.__cause__, "sqlite_errorcode", 0) == sqlite3.SQLITE_READONLY
+        files = filter(os.path.exists, (database.path, database.wal, database.shared_memory))
+        if refused and all(os.access(file, os.W_OK) for file in files):
+            raise Damaged("the cache database is damaged: it forbids writing") from fault
 
 
 def damaged_rows(connection: Connection) -> dict[str, list[object]]:
@@ -131,5 +128,5 @@ def _layout(connection: Connection) -> set[object]:
 
 def _head_layout() -> set[object]:
     with gate, closing(sqlite3.connect(":memory:")) as connection:
-        schema.create_tables(connection)
+        create_tables(connection)
         return {row for row in _layout(connection) if "alembic_version" not in str(row)}

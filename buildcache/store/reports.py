@@ -1,6 +1,7 @@
 """What inspection and upkeep return. Times are seconds since the epoch, and sizes are bytes."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypedDict
 
 from buildcache.store.records import Entry
 
@@ -17,6 +18,17 @@ class Listed(NamedTuple):
     """Compressed. Chunks that entries share count for each of them."""
 
 
+class KindCounts(TypedDict):
+    entries: int
+    hits: int
+    misses: int
+
+
+class FailedJob(TypedDict):
+    name: str
+    error: str
+
+
 class Stats(NamedTuple):
     entries: int = 0
     kernels: int = 0
@@ -31,6 +43,10 @@ class Stats(NamedTuple):
     set_aside_bytes: int = 0
     """Damaged databases: part of disk_bytes, but outside the cap, since only people delete them."""
     max_size: int = 0
+    seconds_spent: float = 0.0
+    """What caching has cost, to set against seconds_saved."""
+    kinds: Mapping[str, KindCounts] = {}
+    failed_jobs: tuple[FailedJob, ...] = ()
 
 
 class Pruned(NamedTuple):
@@ -53,3 +69,5 @@ class Verified(NamedTuple):
     repaired: bool = False
     removed: tuple[str, ...] = ()
     """The entries that repair could not save."""
+    faulty: tuple[Problem, ...] = ()
+    """Entries that are intact, but that a known fault of the release that built them can affect."""

@@ -6,20 +6,11 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from buildcache.digests import digest
-from buildcache.errors import UsageError
-from buildcache.store.faults import Damaged
-from buildcache.store.records import Binding, Entry, StoredKernel
+from buildcache.store.damage import Damaged
+from buildcache.store.records import Binding, Entry, GraphKey, StoredKernel
 
-MAX_KEY_LENGTH = 1024
 FINGERPRINT_PREFIX = "[0-9a-fA-F]{6,}"
 _CHECKSUM_SIZE = 16
-
-
-def check_key(key: str) -> None:
-    if not isinstance(key, str):
-        raise UsageError(f"a graph key is text, not {type(key).__name__}")
-    if not 1 <= len(key) <= MAX_KEY_LENGTH:
-        raise UsageError(f"a graph key has 1 to {MAX_KEY_LENGTH:,} characters, not {len(key):,}")
 
 
 def text_digest(text: str) -> str:
@@ -80,6 +71,6 @@ def open_bindings(rows: list[Any]) -> list[Binding]:
     return [binding for _, binding in stamped]
 
 
-def open_key(sealed: object) -> tuple[str, str]:
-    key, source = unseal("graph_keys", sealed)
-    return key, source
+def open_graph_key(sealed: object) -> GraphKey:
+    key, source, *settings = unseal("graph_keys", sealed)  # Format 1 has no settings.
+    return GraphKey(key, source, settings[0] if settings else {})

@@ -10,12 +10,12 @@ from typing import Any
 from buildcache.errors import CacheFault
 from buildcache.store import folders, rows
 from buildcache.store.budget import Budget
+from buildcache.store.creation import PAGE_SIZE, create_database
+from buildcache.store.damage import Damaged
 from buildcache.store.database import Database
-from buildcache.store.faults import Damaged
 from buildcache.store.index import Index
+from buildcache.store.leftovers import scratch_folder
 from buildcache.store.records import Parcel
-from buildcache.store.schema import PAGE_SIZE, create_database
-from buildcache.store.scratch import scratch_folder
 from buildcache.store.unpacked import UnpackedFiles
 from buildcache.store.writer import open_writer
 
@@ -63,7 +63,7 @@ def _copy_entries(old: Index, new: Index) -> None:
     kernels = [rows.open_kernel(row[0]) for row in _scan(old.database, "kernels", "rowid")]
     by_digest = {kernel.digest: kernel for kernel in kernels}
     bindings = rows.open_bindings([row[:1] for row in _scan(old.database, "bindings", "rowid")])
-    keys = [rows.open_key(row[0]) for row in _scan(old.database, "graph_keys", "digest")]
+    keys = [rows.open_graph_key(row[0]) for row in _scan(old.database, "graph_keys", "digest")]
     details: dict[str, list[str]] = {}
     for binding in bindings:
         details.setdefault(binding.fingerprint, []).extend(filter(None, [binding.details]))
@@ -84,9 +84,10 @@ def _copy_entries(old: Index, new: Index) -> None:
         bindings = [binding for binding in bindings if binding.fingerprint in saved]
         sources = {binding.source for binding in bindings}
         # A key that was set while this ran is newer than the salvaged one.
-        keys = [(key, to) for key, to in keys if to in sources and not new.bindings_of_key(key)]
+        keys = [each for each in keys if each.source in sources and not new.source_of_key(each.key)]
         kernels = [by_digest[digest] for digest in listed]
-        writer.publish_parcel(Parcel(list(saved.values()), kernels, bindings, keys, pins))
+        parcel = Parcel(list(saved.values()), kernels, bindings, pinned=pins)
+        writer.publish_parcel(parcel.with_keys(keys))
 
 
 def _scan(database: Database, table: str, order: str, more: str = "0") -> list[Any]:

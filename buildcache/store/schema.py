@@ -1,10 +1,6 @@
-"""The tables at the head revision. A change here needs a revision in migrations/versions."""
+"""The tables at the head revision. A change here needs a revision, and one in creation.py."""
 
-import os
-from collections.abc import Iterable
-from contextlib import closing
 from functools import cache
-from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
@@ -20,15 +16,8 @@ from sqlalchemy import (
     Table,
     Text,
     bindparam,
-    insert,
 )
 from sqlalchemy.dialects.sqlite import dialect
-from sqlalchemy.schema import CreateIndex, CreateTable
-
-from buildcache.migrations import REVISIONS
-from buildcache.store.connections import connect
-
-PAGE_SIZE = 16 << 10
 
 metadata = MetaData()
 
@@ -113,7 +102,14 @@ memos = Table(
     Column("digest", Text, primary_key=True),
     *_columns(sealed=LargeBinary),
 )
-_revision = Table("alembic_version", MetaData(), Column("version_num", Text, primary_key=True))
+lasting_memos = Table(
+    "lasting_memos",
+    metadata,
+    Column("topic", Text, primary_key=True),
+    Column("digest", Text, primary_key=True),
+    *_columns(turn=Integer, sealed=LargeBinary),
+    sqlite_with_rowid=False,
+)
 
 # Statements are compiled here but run on the store's own pool, which alone is safe across a fork.
 _DIALECT = dialect(paramstyle="named")
@@ -128,45 +124,8 @@ def run(connection: Connection, statement: ClauseElement, **parameters: object) 
     return connection.execute(sql, bound | parameters).fetchall()
 
 
-def put(connection: Connection, table: Table, rows: Iterable[dict[str, object]]) -> None:
-    """Insert rows, replacing those with the same identity."""
-    connection.executemany(_compile(_replacement(table))[0], rows)
-
-
-@cache
-def _replacement(table: Table) -> ClauseElement:
-    return insert(table).prefix_with("OR REPLACE")
-
-
 @cache
 def _compile(statement: ClauseElement) -> tuple[str, dict[str, object]]:
     """Statements are module constants, so each is compiled once."""
     compiled = statement.compile(dialect=_DIALECT)
     return str(compiled), dict(compiled.params or {})
-
-
-def create_tables(connection: Connection) -> None:
-    """Create and stamp the head revision, which spares a first build the import of Alembic."""
-    for table in (_revision, *metadata.tables.values()):
-        connection.execute(str(CreateTable(table).compile(dialect=_DIALECT)))
-        for index in sorted(table.indexes, key=lambda index: str(index.name)):
-            connection.execute(str(CreateIndex(index).compile(dialect=_DIALECT)))
-    put(connection, _revision, [{"version_num": REVISIONS[-1]}])
-
-
-def create_database(path: Path) -> None:
-    """Put a whole database in place by rename, so that nobody ever opens half of one."""
-    draft = path.with_name(f"{path.name}.new")
-    draft.unlink(missing_ok=True)
-    try:
-        with closing(connect(draft, "mode=rwc")) as connection:
-            connection.executescript(
-                f"PRAGMA page_size = {PAGE_SIZE}; PRAGMA journal_mode = OFF;"
-                "PRAGMA auto_vacuum = INCREMENTAL; BEGIN"
-            )
-            create_tables(connection)
-            connection.commit()
-            connection.execute("PRAGMA journal_mode = WAL").fetchall()
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

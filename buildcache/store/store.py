@@ -8,25 +8,28 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from buildcache.errors import CacheFault, CacheMiss
+from buildcache.errors import CacheMiss, UsageError
 from buildcache.store import folders, rows
+from buildcache.store.bookkeeping import Bookkeeping
 from buildcache.store.budget import Budget
+from buildcache.store.damage import Damaged
 from buildcache.store.database import Database
-from buildcache.store.faults import Damaged
 from buildcache.store.index import Index
 from buildcache.store.locks import file_lock
+from buildcache.store.memos import Memos
 from buildcache.store.unpacked import UnpackedFiles
 
 if TYPE_CHECKING:
     from buildcache.store.records import Entry, Parcel
     from buildcache.store.reports import Listed, Pruned, Stats, Verified
+    from buildcache.store.verification import KnownFault
     from buildcache.store.writer import Writer
 
 DEFAULT_MAX_SIZE = 20 << 30
 LOCK_SECONDS = 600.0
 
 
-class Store(Index):
+class Store(Bookkeeping, Memos):
     """A cache folder, which is created on the first write. Safe across threads and forks."""
 
     def __init__(
@@ -96,20 +99,23 @@ class Store(Index):
 
     def pin(self, fingerprint: str) -> None:
         """Keep an entry from eviction, unless the pinned entries would then exceed the cap."""
-        from buildcache.store.publishing import set_pinned
+        from buildcache.store.parcels import missing_entry, set_pinned
 
         with self.database.transaction(flush=True) as connection:
-            if not set_pinned(connection, fingerprint, True):
-                raise CacheFault(f"entry {fingerprint[:12]} is no longer in the cache")
+            if set_pinned(connection, fingerprint, True) is None:
+                raise missing_entry(fingerprint)
             self.budget.require_room(connection, ())
 
     def unpin(self, fingerprint: str) -> None:
-        from buildcache.store.publishing import set_pinned
+        from buildcache.store.parcels import set_pinned
 
         if self.entry(fingerprint) is None:
             raise CacheMiss(f"entry {fingerprint[:12]} is not in the cache")
-        with self.database.transaction(flush=True) as connection:
-            set_pinned(connection, fingerprint, False)
+        with self.database.transaction(flush=True, removing=True) as connection:
+            if set_pinned(connection, fingerprint, False):
+                raise UsageError(
+                    f"entry {fingerprint[:12]} is the source of a pinned entry; unpin that one"
+                )
 
     def recover(self) -> None:
         """After a fault: drop damaged rows, or set a damaged database aside and salvage it."""
@@ -119,36 +125,36 @@ class Store(Index):
 
     def listing(self, only: Container[str] | None = None) -> list[Listed]:
         """Every entry, or only those with some fingerprints, last used first."""
-        from buildcache.store.inspection import listing
+        from buildcache.store.queries import listing
 
         return listing(self.database, only)
 
     def resolve(self, name: str) -> list[Entry]:
-        """The entries of a graph key, last used first, or the one with a fingerprint prefix."""
-        from buildcache.store.inspection import resolve
+        """A graph key's entries, its kept source last, or the one with a fingerprint prefix."""
+        from buildcache.store.queries import resolve
 
         return resolve(self, name)
 
     def fingerprints(self, names: Sequence[str] = ()) -> list[str]:
-        """Those of the entries that the names resolve to, or of all if there are no names."""
-        from buildcache.store.inspection import fingerprints_of
+        """Those of the entries that the names resolve to, with their kept sources, or of all."""
+        from buildcache.store.queries import fingerprints_of
 
         return fingerprints_of(self, names)
 
-    def gather(self, fingerprints: Iterable[str]) -> Parcel:
-        """The entries with their kernels, bindings, keys and pins, for copying elsewhere."""
-        from buildcache.store.inspection import gather
+    def gather(self, fingerprints: Iterable[str], *, sources: bool = True) -> Parcel:
+        """The entries with their kernels, bindings, graph keys, pins and kept sources."""
+        from buildcache.store.parcels import gather
 
-        return gather(self, fingerprints)
+        return gather(self, fingerprints, sources)
 
     def stats(self) -> Stats:
-        from buildcache.store.inspection import stats
+        from buildcache.store.queries import stats
 
-        return stats(self.budget)
+        return stats(self.budget, self.remembered("job:").values())
 
     def remove(self, name: str) -> list[Entry]:
         """Remove an entry, or a key with those of its entries that no other key leads to."""
-        from buildcache.store.upkeep import remove
+        from buildcache.store.removal import remove
 
         return remove(self, self.budget, name)
 
@@ -156,11 +162,13 @@ class Store(Index):
         self, max_size: int | None = None, older_than: float | None = None, dry_run: bool = False
     ) -> Pruned:
         """Evict down to a size (the cap by default), and what has lain unused for some seconds."""
-        from buildcache.store.upkeep import prune
+        from buildcache.store.removal import prune
 
         return prune(self.budget, max_size, older_than, dry_run)
 
-    def verify(self, repair: bool = False) -> Verified:
-        from buildcache.store.verification import verify
+    def verify(self, repair: bool = False, known_fault: KnownFault | None = None) -> Verified:
+        """Check every byte. `known_fault` names the fault that can affect an entry, if one can."""
+        from buildcache.store.verification import faulty, verify
 
-        return verify(self, self.budget, self._files, repair)
+        verified = verify(self, self.budget, self._files, repair)
+        return verified._replace(faulty=faulty(self, known_fault)) if known_fault else verified

@@ -13,19 +13,20 @@ from xxhash import xxh3_128
 
 from buildcache.digests import digest
 from buildcache.errors import CacheFault
-from buildcache.store import codec, folders
-from buildcache.store.blobs import Chunk, Manifest, batches
+from buildcache.store import codec, drafts, folders
+from buildcache.store.blobs import SMALL_BATCH, Chunk, Manifest, batches
 from buildcache.store.budget import Budget
-from buildcache.store.faults import Damaged
+from buildcache.store.damage import Damaged
 from buildcache.store.index import Index
+from buildcache.store.leftovers import collect_leftovers, scratch_folder
 from buildcache.store.links import Links
 from buildcache.store.locks import file_lock
-from buildcache.store.scratch import collect_leftovers, scratch_folder
-from buildcache.store.threads import map_on_threads
+from buildcache.threads import map_on_threads
 
 _WINDOW = 128 << 20
-_DECODE_BATCH = 4 << 20
 _UNPACK_WAIT = 120
+
+_Stamp = tuple[int, ...]
 
 _HAS_BLOB = "SELECT 1 FROM blobs WHERE id = ?"
 _FILES = "SELECT name FROM files WHERE blob = ? AND tag = ?"
@@ -39,12 +40,16 @@ class UnpackedFiles:
         self._index = index
         self._database = index.database
         self._budget = budget
+        self._just_written: dict[str, _Stamp | None] = {}
         self._private: dict[int, Path] = {}  # By process, so that a child leaves its parent's be.
         weakref.finalize(self, _remove_private, self._private)
 
     def unpacked(self, blob: str) -> Path:
         manifest = self._index.manifest(blob)
         with self._database.guard():
+            shared = self.folder / blob / "data"
+            if (stamp := self._just_written.pop(blob, None)) and stamp == _stamp(shared):
+                return shared
             paths = self._places(blob)
             for path in paths:
                 if is_intact(path, manifest):
@@ -52,6 +57,10 @@ class UnpackedFiles:
             if any(map(os.path.lexists, paths)):
                 self.repairs.append(f"the unpacked file of blob {blob[:12]} was damaged")
             return self._unpack_shared(blob, manifest) or self._unpack_privately(blob, manifest)
+
+    def vouch_for(self, blob: str) -> None:
+        """Its file was written from verified bytes, so the next `unpacked` need not read it."""
+        self._just_written[blob] = _stamp(self.folder / blob / "data")
 
     def is_unpacked(self, blob: str) -> bool:
         return any(map(os.path.exists, self._places(blob)))
@@ -154,17 +163,11 @@ class UnpackedFiles:
     def _decode(self, manifest: Manifest, path: Path) -> None:
         def write(batch: list[Chunk]) -> None:
             for chunk, encoded in zip(batch, self._index.encoded(batch), strict=True):
-                data, offset = memoryview(codec.decode(encoded, chunk.size)), chunk.offset
-                while data:
-                    written = os.pwrite(descriptor, data, offset)
-                    data, offset = data[written:], offset + written
+                drafts.write_at(path, chunk.offset, codec.decode(encoded, chunk.size))
 
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
-        try:
-            os.ftruncate(descriptor, manifest.size)
-            map_on_threads(write, list(batches(manifest.chunks, _DECODE_BATCH)))
-        finally:
-            os.close(descriptor)
+        drafts.create(path, manifest.size)
+        map_on_threads(write, list(batches(manifest.chunks, SMALL_BATCH)))
+        path.chmod(0o444)
         # One checksum of the result is three times as fast as a digest of each chunk.
         if checksum(path) != manifest.checksum:
             raise Damaged("a blob in the cache is damaged: its checksum does not match")
@@ -198,6 +201,13 @@ def derived_code(folder: Path, blob: str, tag_digest: str) -> bytes | None:
         code = (folder / "code").read_bytes()
         if digest(blob, tag_digest, code, checksum(folder / "data")) == folder.name:
             return code
+    return None
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return None
 
 

@@ -2,24 +2,26 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import select
 
 from buildcache.errors import CacheFault
-from buildcache.store import codec, folders, inspection, recovery, schema, unpacked
+from buildcache.store import codec, folders, parcels, queries, recovery, schema, sources, unpacked
 from buildcache.store.blobs import BlobSource, Chunk, Manifest, batches, distinct_chunks
 from buildcache.store.budget import Budget
-from buildcache.store.faults import Damaged
+from buildcache.store.damage import Damaged
 from buildcache.store.index import Index
+from buildcache.store.leftovers import collect_leftovers
 from buildcache.store.links import Links
-from buildcache.store.records import Parcel
+from buildcache.store.records import Entry, Parcel
 from buildcache.store.reports import Problem, Verified
-from buildcache.store.scratch import collect_leftovers
 from buildcache.store.unpacked import UnpackedFiles
 from buildcache.store.writer import open_writer
+
+KnownFault = Callable[[Entry], str | None]
 
 _FILES = select(schema.files.c.name, schema.files.c.blob, schema.files.c.tag)
 
@@ -28,8 +30,11 @@ def verify(index: Index, budget: Budget, files: UnpackedFiles, repair: bool) -> 
     database = index.database
     problems = _database_problems(index)
     known: list[str] = []
+    count = 0
     with suppress(Damaged):
-        known = inspection.fingerprints_of(index, ())
+        known = queries.fingerprints_of(index, ())
+        with database.snapshot() as connection:
+            count = len(known) - (sources.count(connection) if connection else 0)
     if repair and problems:
         database.create()  # Refuses a read-only store.
         database.suspect = True
@@ -42,7 +47,7 @@ def verify(index: Index, budget: Budget, files: UnpackedFiles, repair: bool) -> 
         problems = problems or [Problem(str(damage))]
     problems += check.problems()
     if not (repair and problems):
-        return Verified(len(known), check.checked_bytes, tuple(problems))
+        return Verified(count, check.checked_bytes, tuple(problems))
 
     for blob in list(check.damaged_blobs):
         with suppress(Damaged), open_writer(budget, files) as writer:
@@ -58,8 +63,18 @@ def verify(index: Index, budget: Budget, files: UnpackedFiles, repair: bool) -> 
                 links.remove_entry(fingerprint)
         links.reconcile_files()
     budget.shrink()
-    removed = sorted(set(known) - set(inspection.fingerprints_of(index, ())))
-    return Verified(len(known), check.checked_bytes, tuple(problems), True, tuple(removed))
+    removed = sorted(set(known) - set(queries.fingerprints_of(index, ())))
+    return Verified(count, check.checked_bytes, tuple(problems), True, tuple(removed))
+
+
+def faulty(index: Index, known_fault: KnownFault) -> tuple[Problem, ...]:
+    affected = defaultdict(list)
+    with suppress(Damaged):  # `verify` has reported it.
+        for fingerprint in queries.fingerprints_of(index, ()):
+            with suppress(Damaged):
+                if (entry := index.entry(fingerprint)) and (fault := known_fault(entry)):
+                    affected[fault].append(fingerprint)
+    return tuple(Problem(fault, tuple(entries)) for fault, entries in affected.items())
 
 
 def _database_problems(index: Index) -> list[Problem]:
@@ -84,7 +99,7 @@ class _ContentCheck:
         self._intact: set[tuple[int, str]] = set()
 
     def run(self) -> None:
-        for fingerprint in inspection.fingerprints_of(self._index, ()):
+        for fingerprint in queries.fingerprints_of(self._index, ()):
             try:
                 for blob in self._parcel(fingerprint).blobs():
                     self._users[blob].append(fingerprint)
@@ -108,7 +123,7 @@ class _ContentCheck:
     def _parcel(self, fingerprint: str) -> Parcel:
         """Empty if another process has evicted the entry meanwhile, which is no damage."""
         try:
-            return inspection.gather(self._index, [fingerprint])
+            return parcels.gather(self._index, [fingerprint], and_sources=False)
         except CacheFault:
             if self._index.entry(fingerprint):
                 raise

@@ -1,39 +1,36 @@
 """Puts blobs into the store in short transactions, out of sight until an entry is published."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
 
-from sqlalchemy import select
 from xxhash import xxh3_128
 
 from buildcache.digests import Bytes, digest_bytes
 from buildcache.errors import CacheFault, UsageError
 from buildcache.spans import Span
-from buildcache.store import chunking, codec, folders, publishing, schema
+from buildcache.store import chunking, drafts, folders, parcels
 from buildcache.store.blobs import (
-    BATCH_SIZE,
     MAX_BLOB,
+    SMALL_BATCH,
     BlobSource,
-    Chunk,
     Manifest,
     batches,
     distinct_chunks,
     zeros,
 )
 from buildcache.store.budget import Budget
-from buildcache.store.faults import Damaged, one_line
-from buildcache.store.index import stored_chunk
+from buildcache.store.damage import DiskFull, gone, one_line
+from buildcache.store.intake import Intake
+from buildcache.store.leftovers import collect_leftovers, scratch_folder
 from buildcache.store.links import Links
-from buildcache.store.records import Binding, Entry, Parcel, Piece, StoredKernel
-from buildcache.store.scratch import collect_leftovers, scratch_folder
-from buildcache.store.threads import map_on_threads
+from buildcache.store.records import Binding, Entry, GraphKey, Parcel, Piece, Settings, StoredKernel
 from buildcache.store.unpacked import UnpackedFiles
 
-_HAS_CHUNK = select(schema.chunks.c.digest).where(schema.chunks.c.digest == schema.ID)
-_FLUSH_SIZE = 1 << 20
+_HAS_CHUNK = "SELECT 1 FROM chunks WHERE digest = ?"
+_PUT_BLOB = "INSERT OR REPLACE INTO blobs (id, size, manifest) VALUES (?, ?, ?)"
 
 
 @contextmanager
@@ -61,13 +58,17 @@ class Writer:
         self._files = files
         self._scratch = scratch
         self._node = f"writer:{scratch.name}"
-        self._held: set[str] = set()
-        self._unpublished_bytes = 0
+        self._intake = Intake(budget, self._node)
+        self._unpublished: set[str] = set()
+        self._verified: set[str] = set()
+        """The blobs whose staged files were written from verified chunks."""
 
     def put_bytes(self, data: Bytes) -> str:
         view = chunking.as_bytes(data)
-        pieces = chunking.cut_content(lambda at, length: view[at : at + length], len(view))
-        return self._put(len(view), pieces)
+        return self.put_content(lambda at, length: view[at : at + length], len(view))
+
+    def put_content(self, read: chunking.Read, size: int, spans: Iterable[Span] = ()) -> str:
+        return self._put(size, chunking.cut_content(read, size, spans))
 
     def put_pieces(self, size: int, pieces: Iterable[Piece]) -> str:
         """Store tensors, given in order of offset, with zeros between them."""
@@ -82,14 +83,14 @@ class Writer:
 
         try:
             with open(path, "rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                return self._put(size, chunking.cut_content(read, size, spans))
+                return self.put_content(read, os.fstat(file.fileno()).st_size, spans)
         except OSError as error:
             raise CacheFault(f"cannot store {path}: {one_line(error)}") from error
 
     def keep_unpacked(self, blob: str, path: Path) -> None:
         """Take over the file that a blob was put from, as its unpacked file."""
         staged = self._scratch / blob
+        self._verified.discard(blob)
         try:
             staged.mkdir(exist_ok=True)
             folders.move(path, staged / "data")
@@ -97,18 +98,27 @@ class Writer:
             with self._database.guard():
                 folders.remove(staged)
 
-    def copy_blobs(self, source: BlobSource, blobs: Iterable[str]) -> list[int]:
-        """Copy blobs under the same ids. Returns the stored size of each chunk that was missing."""
-        manifests = [source.manifest(blob) for blob in blobs]
-        missing = []
-        for batch in batches(distinct_chunks(manifests)):
-            missing += self._hold(batch)
-        moved: list[int] = []
-        for batch in batches(missing):
-            encoded = source.verified(batch)
-            self._insert({chunk.digest: data for chunk, data in zip(batch, encoded, strict=True)})
-            moved += map(len, encoded)
-        self._put_manifests(manifests)
+    def copy_blobs(
+        self, source: BlobSource, blobs: Iterable[str], unpack: Collection[str] = ()
+    ) -> list[int]:
+        """Copy blobs under the same ids. Returns the stored size of each chunk that was missing.
+
+        Those in `unpack` get their unpacked files from the same decoded bytes.
+        """
+        manifests = {blob: source.manifest(blob) for blob in blobs}
+        wanted = [b for b in manifests if b in unpack and not self._files.is_unpacked(b)]
+        files = drafts.Drafts(self._scratch, {blob: manifests[blob] for blob in wanted})
+        chunks = distinct_chunks(manifests.values())
+        try:
+            moved = self._intake.copy(source, batches(chunks, SMALL_BATCH), files.write)
+        except DiskFull:
+            if not files.discard():
+                raise
+            moved = self._intake.copy(source, batches(chunks, SMALL_BATCH), files.write)
+        self._put_manifests(manifests.values())
+        for blob, path in files.finished().items():
+            self.keep_unpacked(blob, path)
+            self._verified.add(blob)
         return moved
 
     def publish(
@@ -118,107 +128,66 @@ class Writer:
         binding: Binding | None = None,
         key: str | None = None,
         pin: bool = False,
+        settings: Settings | None = None,
     ) -> None:
         """Make an entry visible, whole or not at all, in place of any with its fingerprint."""
         if key is not None and binding is None:
             raise UsageError("a graph key needs a binding, whose source it points to")
         bindings = [binding] if binding else []
-        keys = [(key, binding.source)] if binding and key is not None else []
+        keys = [GraphKey(key, each.source, settings or {}) for each in bindings if key is not None]
         pinned = [entry.fingerprint] if pin else []
-        self.publish_parcel(Parcel([entry], list(kernels), bindings, keys, pinned))
+        self.publish_parcel(Parcel([entry], list(kernels), bindings, pinned=pinned).with_keys(keys))
 
     def publish_parcel(self, parcel: Parcel) -> None:
-        fingerprints = [entry.fingerprint for entry in parcel.entries]
+        blobs = set(parcel.blobs())
+        is_last = self._unpublished <= blobs
         with self._database.transaction(flush=True) as connection:
-            publishing.publish(connection, self._links(connection), parcel, self._node)
-            self._budget.require_room(connection, fingerprints)
-            for blob in set(parcel.blobs()).intersection(folders.names_in(self._scratch)):
+            links = self._links(connection)
+            parcels.publish(connection, links, parcel, self._node)
+            if is_last:  # This spares `release` a transaction and a checkpoint.
+                links.replace(self._node, ())
+            spared = parcels.must_fit(connection, parcel)
+            self._budget.require_room(connection, spared)
+            for blob in blobs.intersection(folders.names_in(self._scratch)):
                 with suppress(OSError):
-                    self._files.place(connection, self._scratch / blob, blob, blob, "")
+                    placed = self._files.place(connection, self._scratch / blob, blob, blob, "")
+                    if placed and blob in self._verified:
+                        self._files.vouch_for(blob)
                 folders.remove(self._scratch / blob)
-        self._unpublished_bytes = 0
-        self._budget.enforce(spare=fingerprints)
+        self._intake.unpublished_bytes = 0
+        self._unpublished -= blobs
+        if is_last:
+            self._intake.held.clear()
+        self._budget.enforce(spare=spared)
+        self._budget.keep_reserve()
 
     def release(self) -> None:
         """Let go of all that was put, which deletes what no entry took up."""
-        with self._database.transaction(flush=True) as connection:
-            self._links(connection).replace(self._node, ())
-        if self._unpublished_bytes:
+        if self._unpublished or self._intake.held:
+            with self._database.transaction() as connection:
+                self._links(connection).replace(self._node, ())
             self._budget.shrink()
+            self._budget.keep_reserve()
 
     def _put(self, size: int, pieces: Iterable[Piece]) -> str:
         if size > MAX_BLOB:
             raise CacheFault(f"cannot store {size:,} bytes: a blob holds at most {MAX_BLOB:,}")
         checksum = xxh3_128()
-        chunks: list[Chunk] = []
-        batch: list[Piece] = []
-        end = batch_size = 0
-        for piece in pieces:
-            for gap in zeros(piece.offset - end):
+
+        def summed() -> Iterator[Piece]:
+            end = 0
+            for piece in pieces:
+                for gap in zeros(piece.offset - end):
+                    checksum.update(gap)
+                checksum.update(piece.data)
+                end = piece.offset + piece.size
+                if not chunking.is_zeros(piece.data):
+                    yield piece
+            for gap in zeros(size - end):
                 checksum.update(gap)
-            checksum.update(piece.data)
-            end = piece.offset + len(piece.data)
-            if not chunking.is_zeros(piece.data):
-                batch.append(piece)
-                batch_size += len(piece.data)
-            if batch_size >= BATCH_SIZE:
-                chunks += self._put_chunks(batch)
-                batch, batch_size = [], 0
-        for gap in zeros(size - end):
-            checksum.update(gap)
-        chunks += self._put_chunks(batch)
+
+        chunks = self._intake.put(batches(summed(), SMALL_BATCH))
         return self._put_manifests([Manifest(size, checksum.digest(), chunks)])[0]
-
-    def _put_chunks(self, pieces: Sequence[Piece]) -> list[Chunk]:
-        chunks = [Chunk(at, len(data), digest_bytes(data)) for at, data, _ in pieces]
-        by_digest = {chunk.digest: piece for chunk, piece in zip(chunks, pieces, strict=True)}
-
-        def encode(digest: str) -> bytes:
-            return codec.encode(by_digest[digest].data, by_digest[digest].float_width)
-
-        missing = list({chunk.digest: None for chunk in self._hold(chunks)})
-        self._insert(dict(zip(missing, map_on_threads(encode, missing), strict=True)))
-        return chunks
-
-    def _hold(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        """Keep the chunks that are stored from being evicted. Returns the missing and damaged."""
-        fresh = [chunk for chunk in chunks if chunk.digest not in self._held]
-        with self._database.snapshot() as connection:
-            if not connection or not any(
-                schema.run(connection, _HAS_CHUNK, id=chunk.digest) for chunk in fresh
-            ):
-                return fresh
-        with self._database.transaction() as connection:
-            stored = {chunk.digest: stored_chunk(connection, chunk.digest) for chunk in fresh}
-            present = [f"chunk:{digest}" for digest, data in stored.items() if data]
-            self._links(connection).add(self._node, present)
-
-        def is_intact(chunk: Chunk) -> bool:
-            with suppress(Damaged):
-                return bool(chunk.decode(stored[chunk.digest] or b""))
-            return False
-
-        intact = dict(zip(fresh, map_on_threads(is_intact, fresh), strict=True))
-        self._held.update(chunk.digest for chunk in fresh if intact[chunk])
-        return [chunk for chunk in fresh if not intact[chunk]]
-
-    def _insert(self, encoded: Mapping[str, bytes]) -> None:
-        if not encoded:
-            return
-        size = sum(map(len, encoded.values()))
-        self._unpublished_bytes += size
-        if self._unpublished_bytes > self._budget.max_size:
-            raise CacheFault(
-                f"no room in the cache: this alone takes more than the cap of "
-                f"{self._budget.max_size:,} bytes; raise max_size"
-            )
-        with self._database.transaction(flush=size >= _FLUSH_SIZE) as connection:
-            rows: list[dict[str, object]] = [
-                {"digest": digest, "data": data} for digest, data in encoded.items()
-            ]
-            schema.put(connection, schema.chunks, rows)
-            self._links(connection).add(self._node, [f"chunk:{digest}" for digest in encoded])
-        self._held.update(encoded)
 
     def _put_manifests(self, manifests: Iterable[Manifest]) -> list[str]:
         blobs = []
@@ -227,15 +196,15 @@ class Writer:
             for manifest in manifests:
                 for chunk in manifest.chunks:
                     # The database may have been deleted or set aside since the chunk was put.
-                    if not schema.run(connection, _HAS_CHUNK, id=chunk.digest):
-                        raise Damaged(f"chunk {chunk.digest[:12]} is no longer in the cache")
+                    if not connection.execute(_HAS_CHUNK, (chunk.digest,)).fetchall():
+                        raise gone("chunk", chunk.digest)
                 encoded = manifest.encode()
                 blob = digest_bytes(encoded)
-                row = {"id": blob, "size": manifest.size, "manifest": encoded}
-                schema.put(connection, schema.blobs, [row])
+                connection.execute(_PUT_BLOB, (blob, manifest.size, encoded))
                 links.add(f"blob:{blob}", [f"chunk:{chunk.digest}" for chunk in manifest.chunks])
                 links.add(self._node, [f"blob:{blob}"])
                 blobs.append(blob)
+        self._unpublished.update(blobs)
         return blobs
 
     def _links(self, connection: Connection) -> Links:

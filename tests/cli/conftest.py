@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.models import mlp, random, save
+from tests.support.models import mlp, random, save
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.kit import answer, printed, process, refusal
-from tests.models import mlp, parse, random, save
+from tests.support.command_line import answer, printed, process, refusal
+from tests.support.models import mlp, parse, random, save
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
@@ -17,7 +17,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 def store_is_unchanged(work):
     def contents():
         stats = answer("stats")
-        return answer("list"), [stats[name] for name in ("kernels", "hits", "misses", "faults")]
+        return answer("list"), [stats[name] for name in ("kernels", "hits", "faults")]
 
     printed("save", "model.onnx", "--key", "kept")
     before = contents()

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.kit import answer, invoke, keys, printed, process, refusal
-from tests.models import assert_same, mlp, parse, reference, save
+from tests.support.command_line import answer, invoke, keys, printed, process, refusal
+from tests.support.models import assert_same, mlp, parse, reference, save
 
 FILES = ("--input", "in.npz", "--output", "out.npz")
 
@@ -55,9 +55,7 @@ def test_explain_names_what_differs_and_changes_nothing(cache):
     assert "weights: 4 of 4 changed (w0" in printed("explain", "tuned.onnx")
     options = ("intra_op_num_threads=1", "graph_optimization_level=basic")
     missed = answer("explain", "model.onnx", *(f"--engine-option={one}" for one in options))
-    assert missed["reasons"] == [
-        "options: graph_optimization_level unset → basic, intra_op_num_threads unset → 1"
-    ]
+    assert missed["reasons"] == ["options: graph_optimization_level unset → basic"]
     assert answer("stats") == before
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.kit import PROGRAM, answer, invoke, process
-from tests.models import mlp, random, reference, save
+from tests.support.command_line import PROGRAM, answer, invoke, process
+from tests.support.models import mlp, random, reference, save
 
 NOISY = ("--output", "o", "--", "sh", "-c", "echo '[red]out'; echo err >&2; date +%N >o")
 
@@ -61,6 +61,7 @@ def test_a_signal_ends_the_command_and_puts_the_old_output_back(work):
         os.kill(child, 0)
 
 
+@pytest.mark.slow
 def test_iree_compile_is_cached_and_its_restored_module_runs(monkeypatch):
     import iree.runtime
 

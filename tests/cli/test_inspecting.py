@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.kit import answer, printed, refusal
-from tests.ge.test_formats import DUMP, SAMPLES, definition, needs_samples, om, tasks
+from tests.support.command_line import answer, printed, refusal
+from tests.support.ge_files import DUMP, SAMPLES, definition, needs_samples, om, tasks
 
 BY_NODES = ("model.onnx", "--weights", "bound", "--partition", "nodes", "--shapes", "x=2x16")
 

@@ -15,8 +15,8 @@ from rich.cells import cell_len
 
 import buildcache
 from buildcache.cli.app import app
-from tests.cli.kit import PROGRAM, answer, invoke, keys, printed, process, refusal
-from tests.models import parse, save
+from tests.support.command_line import PROGRAM, answer, invoke, keys, printed, process, refusal
+from tests.support.models import parse, save
 
 COMMANDS = typer.main.get_command(app).commands
 TEXT = "[red]café 模型\u3000?#%s [/x] :smile:"
@@ -57,7 +57,9 @@ def test_the_version_and_the_list_of_commands():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_the_common_flags_and_examples_that_parse(name):
     text = printed(name, "--help")
-    assert "--cache-dir" in text and "--json" in text
+    assert "--cache-dir" in text and (
+        "--json" in text or name == "wrap"
+    )  # whose output is not ours
     examples = re.findall(rf"^ +buildcache {name}\b([^|\n]*)", text, re.MULTILINE)
     contexts = [COMMANDS[name].make_context(name, shlex.split(words)) for words in examples]
     assert contexts and not any(context.args for context in contexts)

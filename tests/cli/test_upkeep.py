@@ -5,8 +5,8 @@ import os
 import time
 from pathlib import Path
 
-from tests.cli.kit import answer, invoke, keys, printed, refusal
-from tests.ge.test_formats import definition, om
+from tests.support.command_line import answer, invoke, keys, printed, refusal
+from tests.support.ge_files import definition, om
 
 
 def names(result):

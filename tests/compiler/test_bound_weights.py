@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.compiler.helpers import retrained
-from tests.models import assert_same, build, check, mlp, parse, random, reference
+from tests.support.models import assert_same, build, check, mlp, parse, random, reference
+from tests.support.tasks import retrained
 
 FEEDS = {"x": random(4, 6)}
 each_partition = pytest.mark.parametrize("partition", ["whole", "blocks", "nodes"])
@@ -55,6 +55,7 @@ def gather(*rows):
     return graph("y = Gather(x, rows)", rows=np.array(rows))
 
 
+@pytest.mark.slow
 @each_partition
 @pytest.mark.parametrize(
     ("old", "new"),

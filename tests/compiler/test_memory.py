@@ -8,12 +8,12 @@ import pytest
 
 import buildcache
 from buildcache import Variable
-from buildcache.compiler.memory import Step, plan_memory
+from buildcache.compiler.workspace import Step, plan_memory
 from buildcache.engines import ReadMode
 from buildcache.engines.onnxruntime import OnnxRuntimeKernel
-from buildcache.model.root_pb2 import Argument
-from tests.compiler.helpers import labels_of, tasks_of
-from tests.models import assert_same, build, check, mlp, parse, random, reference
+from buildcache.formats.root_pb2 import Argument
+from tests.support.models import assert_same, build, check, mlp, parse, random, reference
+from tests.support.tasks import labels_of, tasks_of
 
 FEEDS = {"x": random(4, 4)}
 KEEP, DROP, CLEAN = ReadMode.READ_LAST, ReadMode.READ_INVALID, ReadMode.NOT_NEED_WRITEBACK
@@ -53,6 +53,7 @@ def test_values_of_any_size_share_no_byte_while_both_live(seed):
     assert plan.size < sum(sizes.values()) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "iree"])
 def test_a_chain_of_elementwise_nodes_needs_one_buffer(engine):
     body = "a = Tanh(x) b = Tanh(a) c = Add(b, x) d = Tanh(c) y = Tanh(d)"
@@ -125,6 +126,7 @@ def test_the_engine_is_given_a_mode_for_each_input_and_weight(monkeypatch):
     assert given == [[CLEAN, CLEAN], [DROP, CLEAN]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "iree"])
 def test_two_live_sessions_have_their_own_addresses(engine):
     model, feeds = mlp(batch=1), {"x": random(1, 16)}

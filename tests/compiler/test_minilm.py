@@ -6,8 +6,10 @@ import onnx
 import onnxruntime
 import pytest
 
-from tests.compiler.helpers import tasks_of
-from tests.models import MINILM, QUANTISED, build, check, download, tokens
+from tests.support.models import MINILM, QUANTISED, build, check, download, tokens
+from tests.support.tasks import tasks_of
+
+pytestmark = pytest.mark.slow
 
 FIXED = {"input_ids": (1, 128)}
 

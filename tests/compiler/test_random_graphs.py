@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 from buildcache.compiler.tasks import emit
-from buildcache.model.root_pb2 import Argument
-from tests.compiler.helpers import copied, retrained, size_of, tasks_of
-from tests.models import assert_same, build, check, reference
-from tests.random_graphs import random_model
+from buildcache.formats.root_pb2 import Argument
+from tests.support.models import assert_same, build, check, reference, since_onnxruntime
+from tests.support.random_graphs import random_model
+from tests.support.tasks import copied, retrained, size_of, tasks_of
 
 PARTITIONS = ("whole", "blocks", "nodes")
 
@@ -31,6 +31,7 @@ def test_the_sample_has_branches_loops_and_calls():
     assert {"If", "Loop", "Gate", "Leak"} <= used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["baked", "bound"])
 @pytest.mark.parametrize("partition", PARTITIONS)
 def test_every_mode_gives_the_uncached_outputs(partition, weights, full, compiles):
@@ -45,6 +46,7 @@ def test_every_mode_gives_the_uncached_outputs(partition, weights, full, compile
         assert compiles == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["baked", "bound"])
 @pytest.mark.parametrize("partition", PARTITIONS)
 def test_openvino_agrees(partition, weights, full):
@@ -55,11 +57,13 @@ def test_openvino_agrees(partition, weights, full):
 
 
 @pytest.mark.parametrize(("seed", "partition"), [(75, "whole"), (115, "blocks"), (213, "nodes")])
+@since_onnxruntime("1.31", "cannot load one that it saved")
 def test_graphs_that_onnxruntime_saves_with_a_name_defined_twice(seed, partition):
     for outcome in ("built", "hit"):
         check(*random_model(seed), outcome, partition=partition)
 
 
+@pytest.mark.slow
 def test_iree_agrees_on_graphs_with_no_loop(full):
     """IREE refuses most of these loops, whose state is declared with an open dimension."""
     modes = (
@@ -90,6 +94,7 @@ def poison_dead_buffers(model):
     return poisoned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "partition", "sample"),
     [("onnxruntime", "nodes", 20), ("onnxruntime", "blocks", 20), ("openvino", "nodes", 4)],
@@ -106,11 +111,13 @@ def test_garbage_in_dead_buffers_changes_nothing(engine, partition, sample, full
     assert count >= sample
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partition", ["blocks", "nodes"])
 def test_live_buffers_never_overlap(partition, full, monkeypatch):
     plans, reads = [], 0
     monkeypatch.setattr(
-        "buildcache.flow.builder.emit", lambda plan, *rest: plans.append(plan) or emit(plan, *rest)
+        "buildcache.frontends.onnx.builder.emit",
+        lambda plan, *rest: plans.append(plan) or emit(plan, *rest),
     )
     for model, feeds in graphs(full, 20, 300):
         built = build(model, partition=partition, weights="bound", shapes=fixed(feeds))
@@ -163,6 +170,7 @@ def disguised(model, rng):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partition", ["blocks", "nodes"])
 def test_cuts_depend_on_neither_names_nor_stored_order(partition, full, tmp_path):
     for model, feeds in graphs(full, 10, 100):

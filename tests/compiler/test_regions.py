@@ -14,9 +14,20 @@ from buildcache.compiler.tasks import emit
 from buildcache.compiler.types import type_of
 from buildcache.compiler.weights import WeightDigests, WeightSegment
 from buildcache.engines import create_engine
-from buildcache.model.root_pb2 import RootModel
-from tests.compiler.helpers import labels_of, tasks_of
-from tests.models import assert_same, build, check, mlp, parse, random, reference
+from buildcache.engines.onnxruntime import OnnxRuntime
+from buildcache.errors import EngineError
+from buildcache.formats.root_pb2 import RootModel
+from tests.support.models import (
+    assert_same,
+    build,
+    check,
+    mlp,
+    parse,
+    random,
+    reference,
+    since_onnxruntime,
+)
+from tests.support.tasks import labels_of, tasks_of
 
 FEEDS = {"x": random(2, 16)}
 
@@ -143,6 +154,7 @@ def planned(model, partition):
     return emit(plan, kernels, root, WeightSegment(root, digests))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partition", ["blocks", "nodes"])
 def test_planning_does_work_in_proportion_to_the_graph(partition):
     def calls(length):
@@ -155,6 +167,7 @@ def test_planning_does_work_in_proportion_to_the_graph(partition):
     assert calls(1000) < 4.2 * calls(250)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("partition", "share"), [("blocks", 1 / 5), ("nodes", 4 / 5)])
 def test_a_very_long_graph_is_planned_without_recursion(partition, share, full):
     length = 100_000 if full else 10_000
@@ -162,3 +175,39 @@ def test_a_very_long_graph_is_planned_without_recursion(partition, share, full):
     assert abs(len(sub_model.tasks) - length * share) <= 1
     assert len({task.kernel for task in sub_model.tasks}) <= 5
     assert sub_model.workspace_size <= 128
+
+
+@pytest.mark.parametrize("weights", ["baked", "bound"])
+@pytest.mark.parametrize("partition", ["whole", "blocks", "nodes"])
+@since_onnxruntime("1.28", "refuses this model")
+def test_a_generation_operator_keeps_its_subgraph_as_it_is(partition, weights):
+    """It reads its subgraph's names and declared shapes. The table is a weight of the outer one."""
+    model = parse(
+        """<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
+        g (int32[B,S] prompt) => (int32[B,L] y) {
+          input_ids = Abs(prompt)
+          tokens = com.microsoft.GreedySearch <eos_token_id = 0, pad_token_id = 0, model_type = 0,
+            decoder = d (int32[B,S] input_ids, int32[B,S] position_ids, int32[B,T] attention_mask,
+                float[2,B,1,P,1] past_0) => (float[B,S,4] logits, float[2,B,1,Q,1] present_0)
+            { logits = Gather(table, input_ids) present_0 = Identity(past_0) }> (input_ids, longest)
+          y = Neg(tokens)
+        }""",
+        table=np.eye(4, dtype=np.float32)[[1, 2, 3, 1]],
+        longest=np.array([6], np.int32),
+    )
+    feeds, shapes = {"prompt": np.array([[-1]], np.int32)}, [{"prompt": (1, 1)}, {}]
+    for gear in shapes:
+        check(model, feeds, partition=partition, weights=weights, shapes=gear)
+
+
+def test_a_graph_is_kept_whole_if_the_engine_refuses_a_part_of_it(monkeypatch):
+    def refusing(self, region, folder, real=OnnxRuntime.compile):
+        if not region.alone:
+            raise EngineError("too much is known")
+        return real(self, region, folder)
+
+    monkeypatch.setattr(OnnxRuntime, "compile", refusing)
+    built = check(mlp(), FEEDS, "built", partition="blocks")
+    assert (labels_of(built), built.report.kernels_compiled) == (["6 nodes"], 1)
+    assert "kept whole" in built.report.reasons[-1] and "too much" in built.report.reasons[-1]
+    check(mlp(), FEEDS, "hit", partition="blocks")

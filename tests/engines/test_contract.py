@@ -4,6 +4,8 @@ import gc
 import itertools
 import json
 import mmap
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 
 from buildcache.engines import Region, create_engine
 from buildcache.errors import BuildCacheError, EngineError
-from tests.engines.kit import (
+from tests.support.kernels import (
     aligned,
     assert_same,
     compile_copy,
@@ -283,6 +285,7 @@ def test_functions_branches_and_loops(engine):
         assert_same(run(*inputs), reference(model, *inputs))
 
 
+@pytest.mark.slow
 def test_declared_operators_may_overwrite_an_input(engine):
     # An odd size, large enough to be split between threads, with a tail after the vectors.
     x, row = aligned(np.abs(floats(67, 259)) + 1), aligned(np.abs(floats(259, seed=1)) + 1)
@@ -380,8 +383,40 @@ def test_loading_imports_no_compiler(layer_arguments):
     assert run_python(LOAD_LAYER + script, *layer_arguments) == "33.0 []"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("work", ["load", "compile"])
+def test_threads_can_be_the_first_to_use_an_engine_together(layer_arguments, work):
+    script = f"""
+    import builtins, faulthandler, threading, time
+    from concurrent.futures import ThreadPoolExecutor
+    from tests.support.kernels import launcher, parse
+    faulthandler.dump_traceback_later(120, exit=True)
+
+    def compile():
+        model = parse("(float[2] x) => (float[2] y) {{ y = Add(x, w) }}", w=32 * ones(2))
+        launch = launcher(create_engine(sys.argv[1], {{}}), model)
+        return lambda: launch(ones(2))[0]
+
+    def slowly(name, *rest, real=builtins.__import__, **named):
+        if name == "numpy.lib":  # Bindings ask for it as they set themselves up.
+            time.sleep(0.5)
+        return real(name, *rest, **named)
+
+    def first(_, together=threading.Barrier(3)):
+        together.wait()
+        return {work}()().max()
+
+    builtins.__import__ = slowly
+    print(*ThreadPoolExecutor(3).map(first, range(3)))
+    """
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert run_python(LOAD_LAYER + script, *layer_arguments, env=path).split() == ["33.0"] * 3
+
+
 def test_a_forked_child_can_load_and_launch(layer_arguments):
     script = """
+    import warnings
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     load()()
     if os.fork() == 0:
         signal.alarm(30)
@@ -392,6 +427,7 @@ def test_a_forked_child_can_load_and_launch(layer_arguments):
     assert run_python(LOAD_LAYER + script, *layer_arguments).split() == ["33.0", "0", "33.0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaving", ["del inherited; gc.collect()", "pass"], ids=["freed", "kept"])
 def test_a_forked_child_does_not_wait_for_its_parents_threads(layer_arguments, leaving):
     script = f"""

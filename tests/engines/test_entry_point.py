@@ -3,12 +3,15 @@
 import re
 from pathlib import Path
 
-from tests.models import assert_same, mlp, random, reference, save
-from tests.processes import in_new_process
+import pytest
+
+from tests.support.models import assert_same, mlp, random, reference, save
+from tests.support.processes import in_new_process
 
 PAGE = Path(__file__).parents[2] / "docs" / "engines.md"
 
 
+@pytest.mark.slow
 def test_an_engine_from_another_package_builds_hits_and_relinks(tmp_path):
     source = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[-1]
     assert source.count("\n") < 60

@@ -1,24 +1,28 @@
 """What is particular to the IREE engine."""
 
+import gc
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from buildcache.engines import create_engine
 from buildcache.errors import EngineError, UsageError
-from tests.engines.kit import (
+from tests.support.kernels import (
     aligned,
     assert_same,
     compile_copy,
     floats,
     launcher,
+    link,
     parse,
     reference,
     run_python,
 )
+from tests.support.stores import fork, wait
 
 DOUBLE = parse("(float[4] x) => (float[4] y) { y = Add(x, x) }")
 
@@ -85,6 +89,7 @@ def test_a_value_of_unknown_rank_is_refused(engine):
         compile_copy(engine, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("node", "kind", "output", "indices"),
     [
@@ -128,3 +133,33 @@ def test_a_task_still_launches_after_a_fork(engine):
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("driver", ["local-task", "local-sync"])
+def test_large_bound_matrices_are_tiled_once_for_each_task(driver):
+    model = parse(
+        """(float[4, 256] x, float[256] b, float[256, 256] w, float[256] c) => (float[4, 256] y) {
+            shifted = Add(x, b)
+            product = MatMul(shifted, w)
+            y = Mul(product, c)
+        }"""
+    )
+    engine = create_engine("iree", {"driver": driver})
+    binary = compile_copy(engine, model, bound=3)
+    assert binary.info["packed"] == [1]
+    kernel, x = engine.load(binary), floats(4, 256)
+
+    def weights(seed):
+        return [floats(256, seed=seed), floats(256, 256, seed=seed), floats(256, seed=seed + 2)]
+
+    launches = [link(kernel, model, weights(seed)) for seed in range(2)]
+    gc.collect()
+
+    def run(turn):
+        b, w, c = weights(turn % 2)
+        np.testing.assert_allclose(launches[turn % 2]([x], [None])[0], (x + b) @ w * c, atol=1e-3)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(run, range(16)))
+    assert wait(fork(lambda: run(0))) == 0

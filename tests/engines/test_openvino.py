@@ -1,14 +1,15 @@
 """What is particular to the OpenVINO engine."""
 
+import os
 import sys
 
 import numpy as np
 import pytest
 
 from buildcache.engines import create_engine
-from buildcache.engines.openvino_compiler import weight_spans
+from buildcache.engines.openvino_export import weight_spans
 from buildcache.errors import EngineError, UsageError
-from tests.engines.kit import (
+from tests.support.kernels import (
     aligned,
     assert_same,
     compile_copy,
@@ -35,9 +36,12 @@ def test_a_loaded_kernel_computes_in_float32(engine):
 
 
 def test_properties_take_json_values():
-    engine = create_engine("openvino", {"NUM_STREAMS": 1, "ENABLE_CPU_PINNING": False})
+    engine = create_engine(
+        "openvino", {"KEY_CACHE_GROUP_SIZE": 16, "CPU_DENORMALS_OPTIMIZATION": False}
+    )
     properties = compile_copy(engine, PRODUCT).info["properties"]
-    assert (properties["NUM_STREAMS"], properties["ENABLE_CPU_PINNING"]) == ("1", "NO")
+    assert properties["KEY_CACHE_GROUP_SIZE"] == "16"
+    assert properties["CPU_DENORMALS_OPTIMIZATION"] == "NO"
 
 
 @pytest.mark.parametrize(
@@ -122,3 +126,29 @@ def test_a_missing_library_gives_the_install_command():
             print(error)
     """
     assert 'pip install ".[openvino]"' in run_python(script)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_fork_right_after_a_run_waits_for_the_workers_to_sleep():
+    script = """
+        import os, psutil, warnings
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+        awake = []
+
+        def look():
+            for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+                awake.append(psutil.Process(int(thread)).status() == psutil.STATUS_RUNNING)
+
+        os.register_at_fork(before=look)  # The first to be registered is the last to be called.
+        from buildcache.engines import create_engine
+        from tests.engines.test_openvino import PRODUCT, floats, launcher
+        run, x = launcher(create_engine("openvino", {}), PRODUCT), floats(256, 256)
+        for _ in range(30):
+            run(x)
+            if not os.fork():
+                os._exit(0)
+            os.wait()
+        print(sum(awake) <= 1)  # A timer may wake a thread.
+    """
+    env = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    assert run_python(script, env=env) == "True"

@@ -13,7 +13,7 @@ import numpy as np
 import buildcache
 from buildcache.sharing import Remote, export_bundle, export_pack
 from buildcache.store import Store
-from tests.models import mlp, random, reference
+from tests.support.models import mlp, random, reference
 
 SECRET = "not a secret"
 
@@ -27,6 +27,8 @@ def main(target):
     with tempfile.TemporaryDirectory() as cache:
         with buildcache.Session(cache) as session:
             session.build(target / "model.onnx", key="baked")
+            threads = {"intra_op_num_threads": 1}
+            session.build(target / "model.onnx", key="saved", pin=True, engine_options=threads)
             session.build(mlp(1, width=24), key="bound", weights="bound")
             session.save_file(target / "saved.bin", key="文件")
         with Store(cache) as store:

@@ -9,11 +9,11 @@ import pytest
 
 import buildcache
 from buildcache import InputError, ModelError, UsageError, Variable, ge
-from buildcache.model.root_pb2 import Argument
+from buildcache.formats.root_pb2 import Argument
 from buildcache.sharing import export_pack
 from buildcache.store import Store
-from tests.compiler.helpers import size_of
-from tests.models import assert_same, build, mlp, parse, random, reference, save
+from tests.support.models import assert_same, build, mlp, parse, random, reference, save
+from tests.support.tasks import size_of
 
 DIR, KEY = "ge.graph_compiler_cache_dir", "ge.graph_key"
 WEIGHT = random(4)
@@ -166,13 +166,13 @@ def test_a_changed_graph_is_not_served_by_its_key(options):
 
 
 @pytest.mark.parametrize("kept", [(), (DIR,), (KEY,)])
-def test_caching_needs_both_options(kept, options, folder, compiles):
+def test_caching_needs_both_options(kept, options, folder):
     with ge.Session({name: options[name] for name in kept}) as session:
         for id in (1, 2):
             session.add_graph(id, ADD)
             assert_same(session.run_graph(id, FEEDS), reference(ADD, FEEDS))
             assert session.build_graph(id).report.outcome == "uncached"
-    assert (len(compiles), os.listdir(folder)) == (2, [])
+    assert os.listdir(folder) == []
 
 
 def test_the_default_cache_is_not_read_either(tmp_path, monkeypatch):
@@ -256,6 +256,59 @@ def test_jit_compile_says_which_shapes_may_take_a_prebuilt_kernel(jit, prebuilt,
         made = built(model, {"ge.jit_compile": jit, "ge.inputShape": f"x:{shape}"}, packs=[pack])
         assert made.report.kernels_compiled == (shape not in prebuilt)
         assert_same(made.run(FEEDS), reference(model, FEEDS))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "jit", "compiled"),
+    [("=1", "", "0", 1), ("=0", "=0", "1", 0), ("=0", "", "1", 1), ('="false"', "", "0", 0)],
+)
+def test_a_node_s_wish_comes_before_jit_compile(first, second, jit, compiled, tmp_path):
+    def model(*wishes):
+        one, other = (wish and f"<op_jit_compile{wish}>" for wish in wishes)
+        return parse(
+            f"g (float[2, 4] x) => (float[2, 4] y) {{ a = Neg{one}(x) y = Abs{other}(a) }}"
+        )
+
+    build(model("", ""), session={"cache_dir": tmp_path / "maker"})
+    with Store(tmp_path / "maker") as store:
+        export_pack(store, [], tmp_path / "pack")
+    made = built(model(first, second), {"ge.jit_compile": jit}, packs=[tmp_path / "pack"])
+    assert made.report.kernels_compiled == compiled
+    assert_same(made.run(FEEDS), {"y": abs(FEEDS["x"])})
+
+
+def test_a_wish_that_is_neither_yes_nor_no():
+    model = parse('g (float[2] x) => (float[2] y) { y = Neg<op_jit_compile="maybe">(x) }')
+    with pytest.raises(ModelError, match="op_jit_compile of a Neg must be 0 or 1"):
+        built(model, {})
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize(
+    ("shape", "gears", "runs"),
+    [
+        ("-1,4", "2;10", [(2, 4), (10, 4)]),
+        ("-1,4", "", [(7, 4)]),
+        ("3,4", "", [(3, 4)]),
+        ("-1,-1,4", "5,3", [(5, 3, 4)]),
+    ],
+)
+def test_input_shape_overrides_static_shapes(shape, gears, runs, engine, options):
+    body = "a = Add(x, w) s = Shape(a) n = Neg(a) y = Reshape(n, s)"
+    model = parse(f"g (float[2, 4] x) => (float[2, 4] y) {{ {body} }}", w=WEIGHT)
+    model = onnx.shape_inference.infer_shapes(model)
+    options |= {"ge.inputShape": f"x:{shape}", "ge.dynamicDims": gears}
+    for outcome in ("built", "hit"):
+        made = built(model, options, engine=engine)
+        assert made.report.outcome == outcome
+        for x in (random(*sizes) for sizes in runs):
+            assert_same(made.run({"x": x}), {"y": -(x + WEIGHT)})
+
+
+def test_only_ge_overrides_a_static_shape(options, folder):
+    built(ADD, {**options, "ge.inputShape": "x:3,4"})
+    with pytest.raises(UsageError, match="cannot be"):
+        build(ADD, session={"cache_dir": folder}, shapes={"x": (3, 4)})
 
 
 @pytest.mark.parametrize(

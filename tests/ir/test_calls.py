@@ -6,7 +6,7 @@ import pytest
 
 from buildcache import ir
 from buildcache.errors import GraphError
-from tests.ir.helpers import (
+from tests.support.graphs import (
     BRANCHES,
     X,
     add_random_control_edges,
@@ -19,7 +19,7 @@ from tests.ir.helpers import (
     snapshot,
     value,
 )
-from tests.random_graphs import random_model
+from tests.support.random_graphs import random_model
 
 HEAD = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 

@@ -5,7 +5,7 @@ import pytest
 
 from buildcache import ir
 from buildcache.errors import BuildCacheError, GraphError, UsageError
-from tests.ir.helpers import BRANCHES, load, node, value
+from tests.support.graphs import BRANCHES, load, node, value
 
 REGIONS = [ir.RegionMark("first", [0, 1], reused=True), ir.RegionMark("rest", [2, 3], reused=False)]
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")

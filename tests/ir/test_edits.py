@@ -7,8 +7,8 @@ from buildcache import ir
 from buildcache.errors import GraphError
 from buildcache.ir._order import sorted_nodes
 from buildcache.ir._walk import all_graphs
-from tests.ir.helpers import BRANCHES, X, control_edges, load, names, node, run, snapshot, value
-from tests.random_graphs import random_model
+from tests.support.graphs import BRANCHES, X, control_edges, load, names, node, run, snapshot, value
+from tests.support.random_graphs import random_model
 
 DIAMOND = "a = Relu(x) b = Neg(a) c = Sin(a) y = Add(b, c) side = Cos(x)"
 RELU = np.maximum(X, 0)
@@ -141,6 +141,41 @@ def test_replace_ports_numbers_ports_across_nodes():
     np.testing.assert_array_equal(run(model)["y"], -X * X)
 
 
+@pytest.mark.parametrize(
+    ("keep_order", "edges"), [(False, set()), (True, {("b", "new"), ("new", "late")})]
+)
+def test_replace_ports_can_keep_dropped_data_edges_as_control_edges(keep_order, edges):
+    model = load("a = Relu(x) b = Neg(x) y, rest = local.Two(a, b) late = Sin(rest)")
+    ir.replace_ports(node(model, "y"), new("Abs", None), keep_order=keep_order)
+    assert control_edges(model) == edges
+
+
+def test_origins_are_always_the_sources_nodes():
+    model = load("a = Relu(x) b = Neg(a) y = Abs(b)")
+    a, b, y = model.graph
+    b.name = ""
+    assert ir.origins(b) == [("b", "Neg")]
+    ir.replace_ports([a, b], fused := new("Sin", None, name="fused"), outputs=[1])
+    ir.remove(a, b)
+    call = ir.extract(model, [fused, y], "all")
+    source = [("a", "Relu"), ("b", "Neg"), ("y", "Abs")]
+    assert ir.origins(call) == ir.origins(ir.load(ir.to_proto(model)).graph[0]) == source
+    fused, y = ir.unfold(model, call)
+    assert (ir.origins(fused), ir.origins(y)) == (source[:2], source[2:])
+    for each in ir.expand(model, fused, load("m = Cos(x) y = Cos(m)").graph):
+        assert ir.origins(each) == source[:2]
+    assert "from a, b" in ir.to_text(model) and "from a, b" in ir.to_dot(model)
+
+
+def test_a_functions_nodes_come_from_its_call_and_ge_lists_its_own_origins():
+    function = '<domain: "local", opset_import: ["": 18]> F (i) => (o) { m = Neg(i) o = Abs(m) }'
+    model = load("y = local.F(x)", functions=function)
+    assert list(map(ir.origins, ir.unfold(model, model.graph[0]))) == [[("y", "F")]] * 2
+    listed = {"_datadump_original_op_names": ["c", "r"], "_datadump_original_op_types": ["A", "B"]}
+    model = ir.GraphBuilder().node("fused", "Conv2D", domain="ge", **listed).build()
+    assert ir.origins(model.graph[0]) == [("c", "A"), ("r", "B")]
+
+
 def test_remove_releases_what_subgraphs_captured():
     model = load(BRANCHES + "z = Abs(x)", "(float[2,2] x) => (float[2,2] z)")
     ir.remove(node(model, "y"))
@@ -198,6 +233,7 @@ def test_a_refused_edit_changes_nothing(edit):
     assert snapshot(model) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_any_edit_leaves_a_sorted_graph_or_the_same_one(seed):
     rng = random.Random(seed)

@@ -1,18 +1,35 @@
 import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir
 import pytest
+from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from buildcache import ir
 from buildcache.errors import BuildCacheWarning, GraphError, ModelError, UsageError
-from buildcache.ir._onnx import external_locations, from_proto
+from buildcache.formats.onnx_layout import external_locations
+from buildcache.ir._onnx import from_proto
 from buildcache.ir._serialize import with_weights, without_weights
 from buildcache.ir._tensors import tensor_bytes
-from tests.ir.helpers import BRANCHES, X, assert_same, control_edges, load, names, node, parse, run
-from tests.random_graphs import random_model
+from buildcache.ir.toolkit import load_to_view
+from tests.support.graphs import (
+    BRANCHES,
+    X,
+    assert_same,
+    control_edges,
+    load,
+    names,
+    node,
+    parse,
+    run,
+)
+from tests.support.random_graphs import random_model
 
 
 def weighted(size=2):
@@ -100,7 +117,7 @@ def test_external_locations_are_found_everywhere():
     for location, tensor in tensors.items():
         tensor.data_location = TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value=location)
-    assert external_locations(proto) == list(tensors)
+    assert external_locations(proto.SerializeToString()) == list(tensors)
 
 
 def test_sparse_tensors_are_made_dense_at_every_depth():
@@ -169,6 +186,10 @@ def test_an_invalid_graph_is_refused_in_one_line(body, message):
         (onnx.ModelProto(ir_version=8).SerializeToString(), "no graph"),
         (onnx.ModelProto(graph={"name": "g"}).SerializeToString(), "no opset"),
         (b"ir_version: 8\ngraph {", "text dump"),
+        (b"\x14\0\0\0ORTM\0\0", "ORT format"),
+        (b"\x1c\0\0\0TFL3\0\0", "TensorFlow Lite"),
+        (b"PK\x03\x04\0\0", "zip archive"),
+        (b"\x02\0\0\0\0\0\0\0{}", "safetensors"),
     ],
 )
 def test_a_file_that_is_no_model_is_refused(data, message):
@@ -176,6 +197,7 @@ def test_a_file_that_is_no_model_is_refused(data, message):
         ir.load(data)
 
 
+@pytest.mark.slow
 def test_a_damaged_file_loads_whole_or_raises_a_model_error():
     data, rng, refused = random_model(3)[0].SerializeToString(), np.random.default_rng(0), 0
     for _ in range(300):
@@ -296,3 +318,91 @@ def test_stages_are_dumped_only_on_request(tmp_path, monkeypatch):
     monkeypatch.setenv("BUILDCACHE_DUMP", str(text))
     with pytest.warns(BuildCacheWarning, match="cannot dump"):
         ir.dump_stage(model, "source")
+
+
+def test_a_producer_may_spell_another_formats_mark():
+    proto = parse("y = Relu(x)")
+    proto.producer_name = "ORTModule"
+    data = proto.SerializeToString()
+    assert data[4:8] == b"ORTM" and ir.load(data).producer_name == "ORTModule"
+
+
+def test_a_loaded_model_outlives_its_files(tmp_path):
+    proto, weight = weighted(1024)
+    ir.save(ir.load(proto), tmp_path / "m.onnx", external_data=True)
+    model = ir.load(tmp_path / "m.onnx")
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    for path in tmp_path.glob("m.onnx*"):
+        path.write_bytes(b"")
+    np.testing.assert_array_equal(model.graph.initializers["w"].const_value.numpy(), weight)
+
+
+def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path, monkeypatch):
+    ir.save(ir.load(weighted()[0]), path := tmp_path / "m.onnx")
+    fstat, seen = os.fstat, []
+
+    def fstat_then_write(descriptor):
+        status = fstat(descriptor)
+        seen.append(descriptor)
+        os.utime(path, ns=(len(seen), len(seen)))
+        return status
+
+    monkeypatch.setattr(os, "fstat", fstat_then_write)
+    with pytest.raises(ModelError, match="changed while it was read"):
+        ir.load(path)
+
+
+def test_a_view_reads_no_external_weights(tmp_path):
+    ir.save(ir.load(weighted(1024)[0]), tmp_path / "m.onnx", external_data=True)
+    whole = ir.to_text(ir.load(tmp_path / "m.onnx"))
+    (tmp_path / "m.onnx.data").unlink()
+    assert ir.to_text(load_to_view(tmp_path / "m.onnx")) == whole
+
+
+@pytest.mark.slow
+def test_a_build_imports_no_sympy_and_symbolic_arithmetic_still_works(tmp_path):
+    onnx.save(parse("y = Relu(x)", "(float[n,2] x) => (float[n,2] y)"), tmp_path / "m.onnx")
+    program = """if True:
+        import sys, buildcache
+        assert buildcache.Session("cache").build("m.onnx").report.outcome == "built"
+        assert "sympy" not in sys.modules
+        import onnx_ir
+        assert (onnx_ir.SymbolicDim("n") * 2 + 1).evaluate({"n": 3}) == 7
+        import sympy
+        assert onnx_ir.SymbolicDim(sympy.Symbol("m")).value == "m" and sympy.__file__
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=120)
+
+
+def test_large_weights_are_views_of_the_bytes_but_not_of_a_buffer_that_can_change():
+    proto, weight = weighted(1024)
+    data = proto.SerializeToString()
+    for source, is_shared in ((data, True), (bytearray(data), False)):
+        array = ir.load(source).graph.initializers["w"].const_value.numpy()
+        np.testing.assert_array_equal(array, weight)
+        assert np.shares_memory(array, np.frombuffer(source, np.uint8)) == is_shared
+
+
+def test_bytes_load_as_protobuf_would_parse_them_whole_or_damaged():
+    def outcome(read):
+        try:
+            return ir.to_proto(ir.load(read()))
+        except (ModelError, DecodeError):
+            return None
+
+    rng, large = np.random.default_rng(0), np.arange(1100, dtype=np.float32)
+    tensors = [
+        numpy_helper.from_array(large[:2], "small"),
+        numpy_helper.from_array(large, "raw"),
+        helper.make_tensor("typed", TensorProto.FLOAT, [1100], large),
+    ]
+    # Protobuf merges a message that comes twice.
+    more = onnx.ModelProto(graph={"initializer": tensors}).SerializeToString()
+    data = weighted(1024)[0].SerializeToString() + more
+    assert len(outcome(lambda: data).graph.initializer) == 4
+    starts = [data.index(mark) for mark in (b"MatMul", b"small", b"raw")]
+    for _ in range(300):
+        damaged = bytearray(data)
+        damaged[max(rng.choice(starts) + rng.integers(-30, 50), 0)] = rng.integers(256)
+        parsed = partial(onnx.ModelProto.FromString, bytes(damaged))
+        assert outcome(damaged.copy) == outcome(parsed)

@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import onnx
@@ -11,8 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 from buildcache import ir
 from buildcache.errors import GraphError
 from buildcache.ir._fingerprint import structure
-from tests.ir.helpers import BRANCHES, add_random_control_edges, load, names, node, parse, value
-from tests.random_graphs import random_model
+from tests.support import release1
+from tests.support.graphs import BRANCHES, add_random_control_edges, load, names, node, parse, value
+from tests.support.random_graphs import random_model
 
 PLAIN = "(float[2,2] x) => (float[2,2] y)"
 FUNCTION = '<domain: "local", opset_import: ["": 18]> F <k: float = 1.0> (i) => (o) { %s }'
@@ -38,6 +40,7 @@ def scramble(model, rng):
     return ir.load(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_names_and_order_do_not_count(seed):
     rng = random.Random(seed)
@@ -178,12 +181,36 @@ def test_a_subgraph_has_a_fingerprint_of_its_own():
 
 def test_the_hash_seed_does_not_count():
     code = (
-        "from buildcache import ir; from tests.random_graphs import random_model;"
+        "from buildcache import ir; from tests.support.random_graphs import random_model;"
         "print(*(ir.fingerprint(ir.load(random_model(seed)[0])) for seed in range(8)))"
     )
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": os.pathsep.join(sys.path)}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.split() == [ir.fingerprint(ir.load(random_model(s)[0])) for s in range(8)]
+
+
+@pytest.mark.slow
+def test_the_digest_and_the_written_model_are_release_1s(tmp_path):
+    """Stored entries are found by the one, and hold the other."""
+    rng, now = random.Random(0), []
+    for seed in range(60):
+        proto = random_model(seed)[0]
+        model = ir.load(onnx.shape_inference.infer_shapes(proto) if seed % 2 else proto)
+        add_random_control_edges(model, rng, seed % 3)
+        proto = ir.to_proto(model)
+        nodes = rng.sample(list(proto.graph.node), len(proto.graph.node))
+        proto.graph.ClearField("node")
+        proto.graph.node.extend(nodes)
+        onnx.save(proto, tmp_path / f"{seed:02}.onnx")
+        model = ir.load(proto)
+        now += ir.fingerprint(model), str(zlib.crc32(ir.to_proto(model).SerializeToString()))
+    program = """
+        import pathlib, sys, zlib
+        from buildcache import ir
+        for model in map(ir.load, sorted(pathlib.Path(sys.argv[1]).glob("*.onnx"))):
+            print(ir.fingerprint(model), zlib.crc32(ir.to_proto(model).SerializeToString()))
+    """
+    assert release1.python(program, tmp_path).split() == now
 
 
 def test_canonical_order_goes_depth_first_from_the_outputs():
@@ -212,6 +239,7 @@ def test_sorting_is_stable_and_all_or_nothing():
     assert names(model.graph) == ["c", "a", "y", "b"]
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_recursion():
     count = 5 * sys.getrecursionlimit()
     proto = parse(f"y = Identity(v{count}) v0 = Identity(x)")

@@ -7,7 +7,7 @@ import pytest
 from buildcache import ir
 from buildcache.errors import GraphError
 from buildcache.ir._order import predecessors
-from tests.ir.helpers import (
+from tests.support.graphs import (
     BRANCHES,
     X,
     add_random_control_edges,
@@ -19,7 +19,7 @@ from tests.ir.helpers import (
     run,
     value,
 )
-from tests.random_graphs import random_model
+from tests.support.random_graphs import random_model
 
 
 def shared(graph):
@@ -32,17 +32,6 @@ def in_place(graph):
 
 def typed(body):
     return ir.load(onnx.shape_inference.infer_shapes(parse(body)))
-
-
-def test_the_public_names_are_these():
-    expected = """
-        Attr CycleDetector DataType Descriptor Function Graph GraphBuilder Model Node RegionMark
-        Shape Tensor Value add_control_edge alias_classes annotate canonical_order captures connect
-        control_predecessors control_successors copy copy_region describe disconnect draw dump_stage
-        expand extract find_nodes fingerprint in_place_pairs independent_graphs insert_after
-        insert_before isolate load parent_node read_file_constants remove remove_control_edge
-        replace_ports replace_uses save sort subgraphs to_dot to_proto to_text unfold"""
-    assert sorted(ir.__all__) == expected.split()
 
 
 def test_nodes_are_found_across_subgraphs():
@@ -159,3 +148,48 @@ def test_a_builder_refuses_unknown_and_repeated_names():
         ir.GraphBuilder().input("x", "float32").node("x", "Relu", "x")
     with pytest.raises(GraphError, match="cycle"):
         ir.GraphBuilder().node("a", "Relu", "b").node("b", "Relu", "a").build("a")
+
+
+@pytest.mark.parametrize(
+    ("signature", "body", "expected"),
+    [
+        ("(float[2] x) => (float[2] y)", "a = Relu(x) y = Neg(a)", False),
+        ("(float[n] x) => (float y)", "y = ReduceSum<keepdims = 0>(x)", True),
+        ("(float[-1] x) => (float[2] y)", "y = Relu(x)", True),
+        ("(float[2] x, float[n] idle) => (float[2] y)", "y = Relu(x)", False),
+        ("(float[2] x) => (int64 y)", "a = NonZero(x) y = Size(a)", True),
+        ("(float[2] x) => (float[2] y)", "a = local.Odd(x) y = Neg(a)", True),
+        (
+            "(float[2,2] x) => (float[2,2] y)",
+            BRANCHES.replace("p = ", "z = NonZero(a) p = "),
+            False,
+        ),
+    ],
+)
+def test_a_graph_has_unknown_shapes_if_one_of_its_own_nodes_has(signature, body, expected):
+    model = load(body, signature)
+    before = ir.to_text(model)
+    assert ir.has_unknown_shapes(model) is ir.has_unknown_shapes(model.graph) is expected
+    assert ir.to_text(model) == before
+
+
+@pytest.mark.parametrize(
+    ("on_graph", "on_nodes", "expected"),
+    [
+        (None, [], False),
+        ("1", [0], True),
+        ("0", [1], False),
+        (None, [1, 0], True),
+        (None, [0, 1], False),
+    ],
+)
+def test_the_graph_says_if_it_is_a_single_operator_or_else_the_first_node(
+    on_graph, on_nodes, expected
+):
+    builder = ir.GraphBuilder().node("silent", "NoOp", domain="ge")
+    for index, flag in enumerate(on_nodes):
+        builder.node(f"n{index}", "NoOp", domain="ge", _single_op_scene=flag)
+    model = builder.build()
+    if on_graph is not None:
+        model.graph.metadata_props["_single_op_scene"] = on_graph
+    assert ir.is_single_operator(model) is ir.is_single_operator(model.graph) is expected

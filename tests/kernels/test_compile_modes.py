@@ -5,7 +5,7 @@ import pytest
 import buildcache
 from buildcache.engines.onnxruntime import OnnxRuntime
 from buildcache.store import Store
-from tests.models import build, check, mlp, random
+from tests.support.models import build, check, mlp, random
 
 FEEDS = {"x": random(2, 16)}
 
@@ -19,7 +19,7 @@ def test_never_does_not_even_create_the_cache(cache, compiles):
 def test_never_names_what_is_missing_and_changes_nothing(cache, compiles):
     def contents():
         with Store(cache) as store:
-            return store.listing(), store.stats(), store.bindings_of_key("k")
+            return store.listing(), store.stats().kernels, store.bindings_of_key("k")
 
     build(mlp(), key="k", partition="blocks")
     before = contents()

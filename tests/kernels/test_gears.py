@@ -4,7 +4,7 @@ import pytest
 
 import buildcache
 from buildcache.store import Store
-from tests.models import assert_same, build, check, mlp, parse, random, reference
+from tests.support.models import assert_same, build, check, mlp, parse, random, reference
 
 
 def gears(*counts, width=16):
@@ -16,6 +16,7 @@ def run_rows(built, *counts):
         assert_same(built.run(feeds), reference(mlp(), feeds))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "iree"])
 def test_each_run_picks_its_gear_and_a_new_gear_compiles_alone(engine, compiles):
     session = {"engine": engine}
@@ -66,6 +67,7 @@ def test_a_named_dimension_is_fixed_in_every_input():
         build(model, shapes={"a": (3,), "b": (5,)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "weights"),
     [("onnxruntime", "baked"), ("onnxruntime", "bound"), ("openvino", "baked")],
@@ -79,3 +81,21 @@ def test_gears_share_stored_weights(engine, weights, tmp_path):
             return store.database.query("SELECT sum(length(data)) FROM chunks")[0][0]
 
     assert stored_bytes(1, 2, 4, 8) < 1.1 * stored_bytes(1)
+
+
+@pytest.mark.parametrize("partition", ["whole", "blocks", "nodes"])
+@pytest.mark.parametrize("weights", ["baked", "bound"])
+@pytest.mark.parametrize("named", ["x", "b"])
+def test_a_default_of_another_shape_than_its_gear(partition, weights, named):
+    text = "g (float[n, 2] x, float[n, 2] b) => (float[n, 2] y) { m = Neg(b) y = Add(x, m) }"
+    model, feeds = parse(text, b=random(1, 2, seed=1)), {"x": random(2, 2)}
+    built = build(model, shapes={named: (2, 2)}, partition=partition, weights=weights)
+    for given in (feeds, {**feeds, "b": random(2, 2, seed=2)}):
+        assert_same(built.run(given), reference(model, given))
+
+
+@pytest.mark.parametrize("size", [4_000_000_000, 40_000_000])
+def test_shapes_that_no_memory_holds_get_one_clear_error(size):
+    model = parse("g (float[n, n] x) => (float[n, n] y) { a = Relu(x) s = Size(a) y = Neg(a) }")
+    with pytest.raises(buildcache.BuildCacheError, match="bytes of memory"):
+        build(model, shapes={"x": (size, size)}, partition="nodes")

@@ -10,10 +10,20 @@ import pytest
 import buildcache
 from buildcache import ir
 from buildcache.engines.openvino import OpenVino
+from buildcache.formats.root import shape_text
 from buildcache.kernels.generalize import buckets
-from buildcache.model.root import shape_text
-from tests.models import MINILM, assert_same, build, download, mlp, parse, random, reference, tokens
-from tests.processes import in_new_process
+from tests.support.models import (
+    MINILM,
+    assert_same,
+    build,
+    download,
+    mlp,
+    parse,
+    random,
+    reference,
+    tokens,
+)
+from tests.support.processes import in_new_process
 
 OPENVINO = {"session": {"engine": "openvino"}, "generalize": True}
 
@@ -47,6 +57,7 @@ def test_the_buckets():
     assert buckets([5, 5, 5, 5], "NHWC") == [(4, 7), (4, 15), (4, 15), (5, 5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("partition", "weights"), [("whole", "baked"), ("whole", "bound"), ("blocks", "bound")]
 )
@@ -65,6 +76,7 @@ def test_a_bucket_is_compiled_once_at_its_first_run(partition, weights, compiles
     assert (len(compiles), loaded.report.kernels_compiled) == (4, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["onnxruntime", "iree"])
 def test_an_engine_with_no_use_for_ranges_compiles_once(engine, compiles):
     run_rows(build(mlp(), generalize=True, session={"engine": engine}), 1, 2, 20, 300)
@@ -138,6 +150,7 @@ def test_a_new_bucket_is_a_miss_when_compiling_is_forbidden(compiles):
     assert len(compiles) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "expected"), [("onnxruntime", 1), ("openvino", 5)])
 def test_forty_lengths_through_minilm(engine, expected, compiles):
     source, options = download(MINILM), {"generalize": True, "session": {"engine": engine}}

@@ -7,8 +7,8 @@ import pytest
 
 import buildcache
 from buildcache import ir
-from tests.compiler.helpers import tasks_of
-from tests.models import assert_same, build, check, parse, random, reference
+from tests.support.models import assert_same, build, check, parse, random, reference
+from tests.support.tasks import tasks_of
 
 FEEDS = {"x": random(2, 3)}
 each_partition = pytest.mark.parametrize("partition", ["whole", "nodes"])
@@ -88,6 +88,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.slow
 @each_partition
 @pytest.mark.parametrize("difference", PAIRS)
 def test_regions_that_differ_only_in(difference, partition):
@@ -110,6 +111,7 @@ def kernel_with(attribute):
     return tasks_of(check(model, FEEDS, partition="nodes"))[0].kernel
 
 
+@pytest.mark.slow
 def test_attributes_are_typed_and_nested_lists_are_framed():
     def nested(*rows):
         return [onnx.numpy_helper.from_array(np.array(row)) for row in rows]

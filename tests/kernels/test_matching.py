@@ -5,18 +5,18 @@ import random
 
 import pytest
 
-from buildcache.kernels.descriptor import Descriptor, best_match
-from tests import models
-from tests.models import build, check, parse
+from buildcache.kernels.descriptor import KernelDescriptor, best_match
+from tests.support import models
+from tests.support.models import build, check, parse
 
 ANY = (0, None)
 
 
 def kernel(*ranges, family="f"):
-    return Descriptor(family, (tuple(r if isinstance(r, tuple) else (r, r) for r in ranges),))
+    return KernelDescriptor(family, (tuple(r if isinstance(r, tuple) else (r, r) for r in ranges),))
 
 
-UNKNOWN_RANK = Descriptor("f", (None,))
+UNKNOWN_RANK = KernelDescriptor("f", (None,))
 
 
 def test_a_range_must_fit_its_own_dimension_and_not_another():
@@ -46,7 +46,7 @@ def test_only_an_unknown_rank_serves_other_ranks():
     assert all(map(UNKNOWN_RANK.serves, (kernel(), kernel(3, ANY), UNKNOWN_RANK)))
     assert not any(map(kernel(ANY).serves, (kernel(), kernel(3, 3), UNKNOWN_RANK)))
     assert not UNKNOWN_RANK.serves(kernel(3, family="g"))
-    assert not UNKNOWN_RANK.serves(Descriptor("f", (None, None)))
+    assert not UNKNOWN_RANK.serves(KernelDescriptor("f", (None, None)))
 
 
 def test_the_most_specific_match_wins_whichever_came_first():
@@ -64,7 +64,7 @@ def random_descriptor(rng):
     def shape():
         return None if rng.random() < 0.2 else tuple(bounds() for _ in range(rng.randint(0, 2)))
 
-    return Descriptor(rng.choice("fg"), (shape(), shape()))
+    return KernelDescriptor(rng.choice("fg"), (shape(), shape()))
 
 
 def allowed(shape):
@@ -84,7 +84,7 @@ def test_a_match_is_never_invalid_never_missed_and_never_wider_than_it_need_be(s
     rng, matched = random.Random(seed), 0
     candidates = [random_descriptor(rng) for _ in range(60)]
     for request in (random_descriptor(rng) for _ in range(60)):
-        assert Descriptor.decode(request.encode()) == request
+        assert KernelDescriptor.decode(request.encode()) == request
         valid = [one for one in candidates if is_valid(one, request)]
         match = best_match(request, candidates)
         assert match in (valid or [None])
@@ -97,6 +97,7 @@ def softmax(shape):
     return parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Softmax(x) }}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "iree"])
 def test_a_dynamic_kernel_serves_a_static_model_and_never_the_reverse(engine, compiles):
     options = {"partition": "nodes", "session": {"engine": engine}}

@@ -8,15 +8,15 @@ import pytest
 
 import buildcache
 from buildcache.engines import Binary
-from buildcache.kernels.descriptor import Descriptor
-from buildcache.kernels.memory import Compiled, MemoryTier
-from tests import models
+from buildcache.kernels.descriptor import KernelDescriptor
+from buildcache.kernels.memory_tier import Compiled, MemoryTier
+from tests.support import models
 
 SIZE = 100_000
 
 
 def item(name, size=SIZE):
-    descriptor = Descriptor(name, (((2, None),),))
+    descriptor = KernelDescriptor(name, (((2, None),),))
     return Compiled(descriptor, Binary(bytes(size), info={"name": name}))
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import buildcache
 from buildcache.engines.onnxruntime import OnnxRuntime
+from buildcache.engines.requirements import Requirements
 from buildcache.sharing import export_pack
 from buildcache.store import Store
-from tests.compiler.helpers import labels_of
-from tests.models import (
+from tests.support.models import (
     JOHN,
     LJSPEECH,
     assert_same,
@@ -22,7 +22,8 @@ from tests.models import (
     reference,
     save,
 )
-from tests.processes import in_new_process
+from tests.support.processes import in_new_process
+from tests.support.tasks import labels_of
 
 FEEDS = {"x": random(4, 16)}
 
@@ -48,6 +49,7 @@ def served(source, *packs, engine="onnxruntime", feeds=FEEDS, **options):
     return check(source, feeds, "relinked", compile="never", session=session, **options)
 
 
+@pytest.mark.slow
 def test_one_voice_serves_another(pack_of, compiles):
     pack = pack_of(download(LJSPEECH), weights="bound")
     served(download(JOHN), pack, feeds=phonemes(), weights="bound", tolerance=1e-4)
@@ -66,6 +68,7 @@ def test_what_a_pack_served_no_longer_needs_it(engine, weights, pack_of, compile
     assert compiles == []
 
 
+@pytest.mark.slow
 def test_iree_needs_no_compiler(pack_of, tmp_path):
     options = {
         "session": {"engine": "iree", "packs": [pack_of(mlp(), "iree")]},
@@ -124,12 +127,17 @@ def test_baked_kernels_do_not_serve_other_weights(pack_of):
 
 
 @pytest.mark.parametrize(
-    ("part", "why"),
-    [("version", r"engine: 0\.1 → 1\."), ("target", r"target: this machine lacks 0\.1")],
+    ("part", "value", "why"),
+    [
+        ("version", "0.1", r"engine: 0\.1 → 1\."),
+        ("requirements", Requirements.of(["amx9"]), "target: this machine lacks amx9"),
+    ],
 )
-def test_a_pack_for_another_machine_is_skipped_and_explained(part, why, pack_of, monkeypatch):
+def test_a_pack_for_another_machine_is_skipped_and_explained(
+    part, value, why, pack_of, monkeypatch
+):
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr(OnnxRuntime, part, "0.1")
+        elsewhere.setattr(OnnxRuntime, part, value)
         pack = pack_of(mlp())
     with pytest.raises(
         buildcache.CacheMiss, match=rf"pack maker0\.pack is skipped \({why}"

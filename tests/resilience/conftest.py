@@ -1,1 +1,1 @@
-from tests.s3 import s3, s3_server  # noqa: F401
+from tests.support.s3 import s3, s3_server  # noqa: F401

@@ -2,13 +2,14 @@ import pytest
 
 import buildcache
 from buildcache.store import Store
-from tests.resilience.kit import BUILT, HIT, Built, Worker, build, case, load, problems
-from tests.store.kit import MIB, disk_use
+from tests.support.cases import BUILT, HIT, Built, Worker, build, case, load, problems
+from tests.support.stores import MIB, disk_use
 
 CAP = 8 * MIB
 """The weights of sixteen cases."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["baked", "bound"])
 def test_five_times_the_cap_stays_within_it(cache, weights):
     with buildcache.Session(max_size=CAP) as session:
@@ -24,6 +25,7 @@ def test_five_times_the_cap_stays_within_it(cache, weights):
     assert problems(cache) == ()
 
 
+@pytest.mark.slow
 def test_processes_that_evict_each_others_entries_stay_right(cache):
     cases = [case(seed) for seed in range(24)]
 
@@ -36,6 +38,7 @@ def test_processes_that_evict_each_others_entries_stay_right(cache):
     assert not (cache / "damaged").exists()
 
 
+@pytest.mark.slow
 def test_what_is_pinned_or_used_outlives_the_rest(cache):
     pinned, used, unused = case(0), case(1), case(2)
     build(pinned, max_size=CAP, pin=True)
@@ -47,8 +50,9 @@ def test_what_is_pinned_or_used_outlives_the_rest(cache):
     assert load(pinned, max_size=CAP) == HIT and build(unused, max_size=CAP) == BUILT
     with Store(cache) as store:
         store.prune(max_size=0)
-        assert [listed.keys for listed in store.listing()] == [(pinned.key,)]
-        store.unpin(store.listing()[0].entry.fingerprint)
+        assert {listed.keys for listed in store.listing()} == {(pinned.key,)}
+        [model] = (each.entry for each in store.listing() if each.entry.kind == "model")
+        store.unpin(model.fingerprint)
         store.prune(max_size=0)
     assert disk_use(cache) < MIB // 2
 
@@ -58,6 +62,6 @@ def test_what_cannot_fit_runs_uncached_or_fails_to_save_and_evicts_nothing(cache
     build(small, max_size=4 * MIB)
     outcome, _, [warning] = build(too_large, max_size=4 * MIB)
     assert outcome == "uncached" and "raise max_size" in warning
-    with pytest.raises(buildcache.CacheFault, match="not saved: no room"):
+    with pytest.raises(buildcache.CacheFault, match="nothing was saved: no room"):
         build(too_large, max_size=4 * MIB, pin=True)
     assert build(small, max_size=4 * MIB) == HIT and disk_use(cache) < 4 * MIB

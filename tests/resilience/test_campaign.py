@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 import buildcache
-from buildcache.store.schema import PAGE_SIZE
-from tests.resilience.kit import HIT, Worker, build, case, leftovers, load, problems
-from tests.store.kit import MIB, disk_use, flip
+from buildcache.store.creation import PAGE_SIZE
+from tests.support.cases import HIT, Worker, build, case, leftovers, load, problems
+from tests.support.stores import MIB, disk_use, flip
+
+pytestmark = pytest.mark.slow
 
 OPTIONS = ({}, {"weights": "bound"})
 
@@ -111,15 +113,17 @@ def test_kills_lose_nothing_that_they_did_not_touch(cache, full):
         assert rebuilt == HIT if published else rebuilt.outcome != "hit" and not rebuilt.warnings
         return "published" if published else "not published"
 
-    for seed in count(100):
+    for seed in range(100, 500):
         new, options = case(seed)._replace(key="changing"), OPTIONS[seed % 2]
-        step = choices.randrange(lengths[seed % 2])
+        length = lengths[seed % 2]
+        # Little follows the commit, so every third kill is aimed at the end.
+        step = choices.randrange(0 if seed % 3 else length * 9 // 10, length)
         status, _ = Worker(build_and_die, new, options, step).finish()
         assert status in (0, -signal.SIGKILL)
         result = Worker(inspect, current, new, options).result()
         tally[result] += status != 0
         current = new
-        if tally.total() == (200 if full else 20):
+        if tally.total() >= (200 if full else 20) and tally["published"]:
             break
     print("kills:", dict(tally))
     assert tally["published"] and tally["not published"]
@@ -142,7 +146,7 @@ def test_kills_while_creating_a_cache_or_evicting_from_it(cache, full, earlier):
     _, length = interrupted(-1)
     for step in choices.sample(range(length), 100 if full else 6):
         interrupted(step)
-        for each in (one, case(0)):
+        for each in (one, case(0), case(8)):  # The last is new, and it takes a write to clean up.
             assert build(each, **settings).warnings == []
         assert leftovers(cache) == [] and problems(cache) == ()
         assert disk_use(cache) <= settings["max_size"]

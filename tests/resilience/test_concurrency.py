@@ -11,7 +11,7 @@ import buildcache
 from buildcache import onnxruntime as ort
 from buildcache.engines.onnxruntime import OnnxRuntime
 from buildcache.store import Store
-from tests.resilience.kit import BUILT, HIT, Built, Worker, build, case, leftovers, load, problems
+from tests.support.cases import BUILT, HIT, Built, Worker, build, case, leftovers, load, problems
 
 
 @pytest.fixture
@@ -52,6 +52,7 @@ def stuck():
     worker.finish()
 
 
+@pytest.mark.slow
 def test_sixteen_processes_on_a_missing_folder_compile_once(tmp_path, compiled, full):
     gun, trigger = os.pipe()
     one = case()
@@ -69,6 +70,7 @@ def test_sixteen_processes_on_a_missing_folder_compile_once(tmp_path, compiled, 
         assert leftovers(cache) == [] and problems(cache) == ()
 
 
+@pytest.mark.slow
 def test_processes_that_find_a_destroyed_database_share_one_salvage(cache, monkeypatch):
     one, real = case(), Store.recover
     build(one, pin=True)
@@ -151,7 +153,8 @@ def test_a_waiter_takes_over_when_the_compiling_process_dies(cache, stuck, monke
     assert leftovers(cache) == []
 
 
-@pytest.mark.filterwarnings("ignore:running without the cache")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:onnxruntime runs without the cache")
 @pytest.mark.parametrize(
     ("options", "outcome"),
     [(ort.SessionOptions, "built"), (onnxruntime.SessionOptions, "uncached")],
@@ -166,6 +169,6 @@ def test_a_forked_worker_can_free_the_stand_in_session_of_its_parent(options, ou
     def work():
         signal.alarm(30)
         held.clear()
-        return build(one).outcome
+        return build(case(1)).outcome
 
     assert Worker(work).result() == "built"

@@ -7,7 +7,7 @@ import pytest
 
 import buildcache
 from buildcache.store import folders
-from tests.resilience.kit import (
+from tests.support.cases import (
     BUILT,
     HIT,
     Built,
@@ -19,7 +19,7 @@ from tests.resilience.kit import (
     problems,
     sql,
 )
-from tests.store.kit import flip, mounted, noise, run, snapshot
+from tests.support.stores import flip, mounted, noise, run, snapshot
 
 
 def overwrite(path, data):
@@ -119,6 +119,7 @@ def test_anything_may_be_deleted_under_an_open_session(cache, name, expected):
     assert build(one) == HIT and problems(cache) == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [0, 20_000, 200_000, 600_000, 1_200_000])
 @pytest.mark.parametrize("exists", [True, False], ids=["used", "new"])
 def test_a_limit_on_file_size_costs_one_warning(cache, limit, exists):
@@ -136,6 +137,7 @@ def test_a_limit_on_file_size_costs_one_warning(cache, limit, exists):
     assert problems(cache) == () and leftovers(cache) == []
 
 
+@pytest.mark.slow
 def test_weights_with_no_room_for_their_file_reach_the_engine_in_memory(cache):
     huge = case(1, width=2304)
 
@@ -147,10 +149,11 @@ def test_weights_with_no_room_for_their_file_reach_the_engine_in_memory(cache):
     assert outcome == "uncached" and leftovers(cache) == []
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_point_costs_one_warning(tmp_path):
     code = """
         import json, shutil
-        from tests.resilience.kit import *
+        from tests.support.cases import *
         kept, large, cache = case(0), case(1), folder / "cache"
         rounds = []
         for room in range(0, 4 << 20, 160 << 10):
@@ -174,6 +177,7 @@ def test_a_disk_that_fills_at_any_point_costs_one_warning(tmp_path):
         assert again == (HIT if first.outcome == "built" else BUILT) and kept_after == HIT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_files", [True, False], ids=["whole", "database only"])
 def test_a_read_only_folder_serves_hits(cache, with_files):
     build(case(0))
@@ -181,7 +185,7 @@ def test_a_read_only_folder_serves_hits(cache, with_files):
         shutil.rmtree(cache / "unpacked")
     code = """
         import json
-        from tests.resilience.kit import *
+        from tests.support.cases import *
         print(json.dumps([build(case(0), folder), load(case(0), folder), build(case(1), folder)]))
     """
     printed = run(code, cache, prefix=mounted('mount --bind -o ro "$0"', cache))

@@ -4,10 +4,10 @@ import socket
 import pytest
 
 import buildcache
-from buildcache.sharing import bucket
-from tests.resilience.kit import BUILT, HIT, Built, Worker, build, case, load, sql
-from tests.s3 import free_ports, use_only, variables
-from tests.store.kit import flip
+from buildcache.sharing import s3_bucket
+from tests.support.cases import BUILT, HIT, Built, Worker, build, case, load, sql
+from tests.support.s3 import free_ports, use_only, variables
+from tests.support.stores import flip
 
 pytest.importorskip("obstore")
 
@@ -22,6 +22,7 @@ def url(request, folder):
     return request.getfixturevalue("s3").url if request.param == "s3" else folder.as_uri()
 
 
+@pytest.mark.slow
 def test_empty_caches_hit_through_the_remote(url, tmp_path):
     one = case()
     assert build(one, tmp_path / "first", remote=url) == BUILT
@@ -30,6 +31,7 @@ def test_empty_caches_hit_through_the_remote(url, tmp_path):
     assert load(one, tmp_path / "second") == HIT
 
 
+@pytest.mark.slow
 def test_a_forked_worker_uses_the_remote_that_its_parent_used(url, tmp_path):
     ours, theirs = case(0), case(1)
     build(ours, remote=url)
@@ -83,7 +85,7 @@ def test_a_remote_that_is_down_costs_one_warning_and_no_local_hit(monkeypatch):
 
 
 def test_a_remote_that_hangs_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(bucket, "QUICK_SECONDS", 0.2)
+    monkeypatch.setattr(s3_bucket, "QUICK_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as server:
         use_only(variables(server.getsockname()[1]), monkeypatch)
         outcome, _, [warning] = build(case(), remote="s3://cache")

@@ -11,9 +11,11 @@ from onnx import numpy_helper
 
 from buildcache.sharing import Remote
 from buildcache.store import Store
-from tests.models import MINILM, assert_same, check, download, parse, random, tokens
-from tests.processes import in_new_process
-from tests.store.kit import MIB, disk_use, run
+from tests.support.models import MINILM, assert_same, check, download, parse, random, tokens
+from tests.support.processes import in_new_process
+from tests.support.stores import MIB, disk_use, run
+
+pytestmark = pytest.mark.slow
 
 
 def fine_tune(seed):

@@ -9,15 +9,14 @@ import buildcache
 from buildcache import EngineError, InputError, ModelError, UsageError
 from buildcache.settings import parse_size
 from buildcache.store import Store
-from tests.models import build, mlp, parse, random, save
+from tests.support.models import build, mlp, parse, random, save
 
 
 @pytest.fixture(autouse=True)
 def store_is_unchanged(cache):
     def contents():
         with Store(cache) as store:
-            stats = store.stats()
-            return [row.entry for row in store.listing()], stats.kernels, stats.misses
+            return [row.entry for row in store.listing()], store.stats().kernels
 
     build(mlp())
     before = contents()
@@ -67,6 +66,7 @@ def test_external_data_that_is_missing_short_or_elsewhere(tmp_path):
     refused(ModelError, "external data not found", build, path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partition", ["whole", "nodes"])
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "iree"])
 def test_an_unsupported_operator(engine, partition):
@@ -100,7 +100,7 @@ def test_wrong_inputs(feeds, cause):
         ({"key": "k" * 1025}, "1,?024"),
         ({"weights": "loose"}, "one of baked, bound"),
         ({"partition": "layers"}, "one of whole, blocks, nodes"),
-        ({"compile": True}, "one of auto, never, always"),
+        ({"compile": True}, "one of auto, background, never, always"),
         ({"shapes": {"z": (1, 16)}}, "no input 'z'"),
         ({"shapes": {"x": (1, 17)}}, r"cannot be \[1, 17\]"),
         ({"shapes": {"x": "1x16"}}, "must be sizes"),

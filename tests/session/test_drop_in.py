@@ -7,7 +7,7 @@ import pytest
 
 import buildcache
 from buildcache import onnxruntime as ort
-from tests.models import build, mlp, parse, random, save
+from tests.support.models import build, mlp, parse, random, save
 
 X = {"x": random(3, 16)}
 
@@ -61,7 +61,8 @@ def test_a_sessions_build_warms_it(path):
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     session.set_providers(["CPUExecutionProvider"])
     assert session.report.outcome == "hit"
-    assert session.get_session_options() is options
+    options.log_severity_level = 1
+    assert session.get_session_options().log_severity_level == 3
 
 
 def test_errors_are_onnxruntimes_own(path, tmp_path):
@@ -87,8 +88,6 @@ def test_every_setting_is_in_the_fingerprint_and_applied(path):
     for setting in (
         lambda options: None,
         lambda options: setattr(options, "graph_optimization_level", level),
-        lambda options: setattr(options, "intra_op_num_threads", 1),
-        lambda options: setattr(options, "execution_mode", real.ExecutionMode.ORT_PARALLEL),
         lambda options: options.add_session_config_entry("session.disable_prepacking", "1"),
         lambda options: options.add_free_dimension_override_by_name("batch", 3),
         with_bias(1),
@@ -151,3 +150,73 @@ def test_a_result_that_cannot_be_saved_runs_uncached_with_one_warning(monkeypatc
         session = ort.InferenceSession(model)
     assert (len(caught), session.report.outcome) == (1, "uncached")
     assert session.run(None, {"x": np.ones(2, np.float32)})[0].tolist() == [-1, -1]
+
+
+def test_options_and_fallback_are_as_onnxruntime_keeps_them(path):
+    for _ in ("built", "hit"):
+        seen = []
+        for module in (ort, real):
+            options = module.SessionOptions()
+            options.intra_op_num_threads = 1
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            session = module.InferenceSession(path, options)
+            options.intra_op_num_threads = 2
+            session.disable_fallback()
+            session.set_providers(["CPUExecutionProvider"])
+            kept = session.get_session_options()
+            names = [n for n, v in vars(real.SessionOptions).items() if isinstance(v, property)]
+            entry = kept.get_session_config_entry("session.disable_prepacking")
+            seen.append(([getattr(kept, name) for name in names], entry, session._enable_fallback))
+            assert isinstance(session.get_modelmeta(), real.ModelMetadata)
+        assert seen[0] == seen[1]
+
+
+def test_ports_are_the_sources_own_though_another_models_kernel_fits():
+    for sizes in (("n", "a"), ("m", "c"), ("2", "2"), ("?", "?")):
+        model = parse("g (float[{},4] x) => (float[{},4] y) {{ y = Neg(x) }}".format(*sizes))
+        for _ in range(2):
+            ours, theirs = (one.InferenceSession(model.SerializeToString()) for one in (ort, real))
+            assert described(ours) == described(theirs)
+        assert ours.report.outcome == "hit"
+
+
+def test_sub_modules_are_onnxruntimes_own():
+    import onnxruntime.capi.onnxruntime_pybind11_state as theirs
+    from onnxruntime.datasets import get_example
+
+    import buildcache.onnxruntime.capi.onnxruntime_pybind11_state as ours
+    from buildcache.onnxruntime import datasets
+
+    assert (ours, datasets.get_example) == (theirs, get_example)
+    with pytest.raises(ModuleNotFoundError):
+        import buildcache.onnxruntime.nothing  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "outcome"),
+    [
+        ("COMPILE", "background", "deferred"),
+        ("READ_ONLY", "1", "uncached"),
+        ("DISABLE", "1", "uncached"),
+    ],
+)
+def test_a_miss_that_builds_nothing_here_is_the_plain_session(
+    path, monkeypatch, compiles, name, value, outcome
+):
+    monkeypatch.setenv(f"BUILDCACHE_{name}", value)
+    session = ort.InferenceSession(path)
+    assert (session.report.outcome, compiles) == (outcome, [])
+    assert described(session) == described(real.InferenceSession(path))
+    assert buildcache.Session().wait(100)
+
+
+def test_it_raises_where_the_environment_asks_for_that(path, cache, monkeypatch):
+    monkeypatch.setenv("BUILDCACHE_COMPILE", "never")
+    with pytest.raises(buildcache.CacheMiss):
+        ort.InferenceSession(path)
+    monkeypatch.delenv("BUILDCACHE_COMPILE")
+    monkeypatch.setenv("BUILDCACHE_STRICT", "1")
+    ort.InferenceSession(path)
+    (cache / "cache.db").write_bytes(b"damaged" * 1000)
+    with pytest.raises(buildcache.CacheFault):
+        ort.InferenceSession(path)

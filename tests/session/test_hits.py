@@ -4,7 +4,6 @@ import gc
 import mmap
 import os
 import shutil
-import time
 
 import numpy as np
 import onnx
@@ -13,13 +12,13 @@ import pytest
 import buildcache
 from buildcache import ir
 from buildcache.engines.onnxruntime import OnnxRuntime
-from buildcache.keys import source as source_module
-from tests.models import assert_same, build, check, mlp, parse, random, reference, save
-from tests.processes import in_new_process
+from tests.support.models import assert_same, build, check, mlp, parse, random, reference, save
+from tests.support.processes import in_new_process
 
 X = {"x": random(3, 16)}
 
 
+@pytest.mark.slow
 def test_a_copy_hits_in_a_new_process_under_any_hash_seed_and_imports_nothing_heavy(tmp_path):
     path = save(mlp(width=512), tmp_path / "a.onnx")
     feeds = {"x": random(3, 512)}
@@ -87,6 +86,7 @@ def variant(alpha=0.1, literal=2.0, dtype="float", shape="2, 2"):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partition", ["whole", "nodes"])
 @pytest.mark.parametrize("weights", ["baked", "bound"])
 def test_any_change_gives_the_new_outputs_under_the_same_key(weights, partition):
@@ -175,11 +175,11 @@ def test_explain_says_what_differs_and_compiles_nothing(compiles, monkeypatch):
         assert not session.cache_dir.exists()
         session.build(mlp())
         assert session.explain(mlp()).outcome == "hit"
-        threads = session.explain(mlp(), engine_options={"intra_op_num_threads": 1})
-        assert threads.reasons == ["options: intra_op_num_threads unset → 1"]
+        level = session.explain(mlp(), engine_options={"graph_optimization_level": "basic"})
+        assert level.reasons == ["options: graph_optimization_level unset → basic"]
         assert session.explain(mlp(activation="Tanh")).reasons[0].startswith("structure: ")
-        monkeypatch.setattr(OnnxRuntime, "target", OnnxRuntime({}).target + " amx9")
-        assert session.explain(mlp()).reasons == ["target: this machine has amx9"]
+        monkeypatch.setattr(OnnxRuntime, "version", "99")
+        assert session.explain(mlp()).reasons[0].endswith(" → 99")
     assert len(compiles) == 1
 
 
@@ -193,24 +193,6 @@ def test_compile_never_names_what_is_missing_and_always_rebuilds(cache, compiles
     with pytest.raises(buildcache.CacheMiss, match="weights: 4 of 4 changed"):
         build(mlp(1), compile="never")
     assert len(compiles) == 2
-
-
-def test_trusted_file_times_skip_the_hash_until_the_file_changes(tmp_path, monkeypatch):
-    path, trusting = save(mlp(), tmp_path / "m.onnx", external=True), {"trust_file_times": True}
-    time.sleep(0.1)  # times are not trusted until the file system's clock has moved on
-    for _ in range(2):
-        build(path, session=trusting)
-    hashed = []
-    real = source_module.digest_bytes
-    monkeypatch.setattr(source_module, "digest_bytes", lambda data: hashed.append(1) or real(data))
-    check(path, X, "hit", session=trusting)
-    assert not hashed
-    check(path, X, "hit")
-    assert len(hashed) == 2
-    status = path.with_suffix(".data").stat()
-    save(mlp(1), path, external=True)
-    os.utime(path.with_suffix(".data"), ns=(status.st_atime_ns, status.st_mtime_ns))
-    check(path, X, "built", session=trusting)
 
 
 def test_hugging_faces_layout_of_links(tmp_path):
@@ -227,22 +209,6 @@ def test_hugging_faces_layout_of_links(tmp_path):
         built = build(snapshot / "model.onnx")
         assert built.report.outcome == outcome
         assert_same(built.run(feeds), reference(model, feeds))
-
-
-def test_external_data_that_changes_during_a_build_is_not_stored(tmp_path, monkeypatch):
-    path = save(mlp(), tmp_path / "m.onnx", external=True)
-    real = OnnxRuntime.compile
-
-    def meddling(self, region, folder):
-        with path.with_suffix(".data").open("r+b") as file:
-            file.write(np.float32(9).tobytes())
-        return real(self, region, folder)
-
-    monkeypatch.setattr(OnnxRuntime, "compile", meddling)
-    with pytest.warns(buildcache.BuildCacheWarning, match="changed during the build"):
-        assert build(path).report.outcome == "uncached"
-    monkeypatch.setattr(OnnxRuntime, "compile", real)
-    check(path, X, "built")
 
 
 @pytest.mark.parametrize("width", [300, 2304], ids=["embedded weights", "weights in a file"])

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import buildcache
-from buildcache.flow.lookup import read_root
-from buildcache.model.root_pb2 import Argument
+from buildcache.formats.root import decode_root
+from buildcache.formats.root_pb2 import Argument
 from buildcache.store import Store
-from tests.models import assert_same, build, check, mlp, parse, random, reference
+from tests.support.models import assert_same, build, check, mlp, parse, random, reference
 
 ENGINES = ["onnxruntime", "openvino", "iree"]
 SPLIT = {"partition": "nodes", "weights": "bound"}
@@ -23,6 +23,7 @@ def unaligned(array):
     return view
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_inputs_of_any_order_stride_or_alignment(engine):
     x = random(4, 16)
@@ -83,6 +84,7 @@ def test_an_input_with_an_initializer_may_be_left_out(options):
     assert built.report.outcome == ("relinked" if options else "built")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("options", [{}, SPLIT])
 def test_outputs_are_the_callers_to_keep(engine, options):
@@ -101,6 +103,7 @@ def test_outputs_are_the_callers_to_keep(engine, options):
     assert_same(model.run(feeds), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_threads_share_a_session_and_a_model(engine, compiles):
     source = mlp(layers=3, batch=4)
@@ -120,6 +123,7 @@ def addresses(model, segment):
     return {one.address for one in arguments if one.segment == segment}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_two_live_sessions_launch_on_their_own_addresses(engine):
     source = mlp(batch=2)
@@ -151,7 +155,7 @@ def test_an_address_outside_its_segment_is_refused(cache, side):
     fingerprint = build(source, key="k", **SPLIT).report.fingerprint
     with Store(cache) as store, store.writer() as writer:
         entry = store.entry(fingerprint)
-        root = read_root(store, entry)
+        root = decode_root(store.read(entry.blobs["root"]))
         getattr(root.sub_models[0].tasks[0], side)[0].offset = 1 << 20
         blobs = {**entry.blobs, "root": writer.put_bytes(root.SerializeToString())}
         writer.publish(entry._replace(blobs=blobs))
@@ -160,3 +164,12 @@ def test_an_address_outside_its_segment_is_refused(cache, side):
     with pytest.warns(buildcache.BuildCacheWarning, match="outside its segment"):
         check(source, feeds, **SPLIT)
     check(source, feeds, "hit", **SPLIT)
+
+
+def test_inputs_of_optional_type_are_listed_apart():
+    text = "g (float[2] x, optional(float[2]) extra) => (bool y) { y = OptionalHasElement(extra) }"
+    model = build(parse(text, opset=18))
+    assert [port.name for port in model.inputs] == ["x"]
+    assert model.optional_inputs == [("extra", "float32", (2,))]
+    assert not model.run({"x": random(2)})["y"]
+    assert model.run({"x": random(2), "extra": random(2)})["y"]

@@ -5,7 +5,7 @@ import pytest
 
 import buildcache
 from buildcache import Variable
-from tests.models import parse
+from tests.support.models import parse
 
 COUNTER = parse("g (float[n] c, float[n] step) => (float[n] next) { next = Add(c, step) }")
 READER = parse("g (float[n] c) => (float[n] y) { y = Neg(c) }")
@@ -19,6 +19,7 @@ def step(size=2):
     return {"step": np.ones(size, np.float32)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "iree"])
 def test_state_is_shared_by_name_and_can_be_read_and_written(engine):
     with buildcache.Session(engine=engine) as session:

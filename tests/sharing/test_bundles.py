@@ -10,7 +10,7 @@ from buildcache.errors import CacheFault, CacheMiss, ModelError
 from buildcache.sharing import Pack, container, export_bundle, export_pack, import_bundle
 from buildcache.sharing.container_file import ContainerFile
 from buildcache.store import Entry, Store
-from tests.store.kit import (
+from tests.support.stores import (
     MIB,
     add,
     binding,
@@ -94,17 +94,17 @@ def test_foreign_files_are_refused_by_cause(ours, theirs, path, monkeypatch):
     assert not theirs.folder.exists()
 
 
-def bomb(contents, writer):
+def bomb(catalog, writer):
     frame = zstandard.compress(bytes(100 * MIB))
-    chunk = next(iter(contents.manifests.values())).chunks[0]
+    chunk = next(iter(catalog.manifests.values())).chunks[0]
     writer.add([chunk], [struct.pack("<BI", 1, len(frame)) + frame])
-    return contents
+    return catalog
 
 
 def with_entry(**changes):
-    def change(contents, _):
-        entries = [contents.parcel.entries[0]._replace(**changes)]
-        return contents._replace(parcel=contents.parcel._replace(entries=entries))
+    def change(catalog, _):
+        entries = [catalog.parcel.entries[0]._replace(**changes)]
+        return catalog._replace(parcel=catalog.parcel._replace(entries=entries))
 
     return change
 
@@ -116,19 +116,19 @@ def with_entry(**changes):
         (with_entry(blobs={"root": "../outside"}), "not valid"),
         (with_entry(parts=["list"]), "not valid"),
         (with_entry(kernels=(digest("absent"),)), "does not hold"),
-        (lambda contents, _: contents._replace(manifests={}), "does not hold"),
+        (lambda catalog, _: catalog._replace(manifests={}), "does not hold"),
     ],
 )
-def test_a_well_sealed_bundle_with_bad_contents_is_refused(ours, theirs, path, change, cause):
+def test_a_well_sealed_bundle_with_bad_catalog_is_refused(ours, theirs, path, change, cause):
     add(ours, "a")
     export_bundle(ours, [], path)
     with ContainerFile(path, "bundle", None) as good:
-        contents = good.contents
+        catalog = good.catalog
     with path.open("wb") as file:
         writer = container.ContainerWriter(file, None)
-        for manifest in contents.manifests.values():
+        for manifest in catalog.manifests.values():
             writer.add(manifest.chunks, ours.encoded(manifest.chunks))
-        writer.finish(change(contents, writer))
+        writer.finish(change(catalog, writer))
     with pytest.raises(ModelError, match=cause):
         import_bundle(theirs, path)
     assert not theirs.folder.exists()

@@ -1,16 +1,13 @@
 import os
 import shutil
-import socket
 import sys
-from collections import Counter
 
 import pytest
 
 from buildcache.errors import CacheFault, CacheMiss, UsageError
-from buildcache.sharing import Remote, bucket, container
-from buildcache.store import Store
-from tests.s3 import free_ports, use_only, variables
-from tests.store.kit import (
+from buildcache.sharing import Remote, container
+from buildcache.store import Store, StoredKernel
+from tests.support.stores import (
     MIB,
     add,
     binding,
@@ -23,20 +20,9 @@ from tests.store.kit import (
     noise,
     run,
     snapshot,
+    sql,
     wait,
 )
-
-pytest.importorskip("obstore")
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "remote é 缓存 ?#%"
-
-
-@pytest.fixture(params=["file", "s3"])
-def url(request, folder):
-    return request.getfixturevalue("s3").url if request.param == "s3" else folder.as_uri()
 
 
 def test_an_empty_remote_has_nothing(url, theirs, folder):
@@ -54,26 +40,82 @@ def test_only_what_differs_moves_in_either_direction(url, ours, theirs):
     add(ours, "tuned", body + noise(2, MIB))
     assert Remote(url).send(ours, fingerprint("base")).bytes > 13 * MIB
     assert MIB < Remote(url).send(ours, fingerprint("tuned")).bytes < 2.1 * MIB
-    assert Remote(url).push(ours) == (2, 2, 0, 0)
+    assert Remote(url).push(ours)[:4] == (2, 2, 0, 0)
     assert Remote(url).fetch(theirs, fingerprint("tuned"))
     assert MIB < Remote(url).pull(theirs, [fingerprint("base")[:8]]).bytes < 2.1 * MIB
     assert data_of(theirs, "base") == body + noise(1, MIB)
     assert theirs.bindings_of_entry(fingerprint("tuned")) == [binding("tuned")]
 
 
-def test_a_model_is_a_handful_of_requests(s3, ours, theirs, monkeypatch):
-    calls = Counter()
-    for name in ("tail", "size", "ranges", "put", "names"):
+def test_content_is_shared_between_entries_of_other_structures(url, ours):
+    body = noise(0, 8 * MIB)
+    add(ours, "one", body + noise(1, MIB), structure="one")
+    add(ours, "other", body + noise(2, MIB), structure="other")
+    Remote(url).send(ours, fingerprint("one"))
+    assert Remote(url).send(ours, fingerprint("other")).bytes < 2.1 * MIB
 
-        def counted(*arguments, name=name, method=getattr(bucket.Bucket, name)):  # noqa: B008
-            calls[name] += 1
-            return method(*arguments)
 
-        monkeypatch.setattr(bucket.Bucket, name, counted)
-    add(ours, "a", noise(0, 40 * MIB), key="k")
-    assert Remote(s3.url).push(ours).chunks > 40
-    assert Remote(s3.url).fetch_key(theirs, "k")
-    assert calls.total() < 20
+def test_an_alias_leads_to_the_first_wanted_entry(url, ours, theirs):
+    alias = binding("a")
+    for name in "abc":
+        add(ours, name)
+        entry = ours.entry(fingerprint(name))._replace(notes={"check": name})
+        with ours.writer() as writer:
+            writer.publish(entry, binding=alias._replace(fingerprint=entry.fingerprint))
+        Remote(url).send(ours, entry.fingerprint)
+    remote, asked = Remote(url), (alias.main_file, alias.request)
+    assert [entry.name for _, entry in remote.peek_alias(*asked)] == ["c", "b", "a"]
+    assert remote.peek(fingerprint("b")) == ours.entry(fingerprint("b"))
+    assert remote.peek(fingerprint("d")) is None and not remote.peek_alias("0", "0")
+    assert not remote.fetch_alias(theirs, *asked, lambda *_: False) and not theirs.folder.exists()
+    assert remote.fetch_alias(theirs, *asked, lambda _, entry: entry.name != "c")
+    assert theirs.is_unpacked(add(ours, "b"))
+    assert names(theirs) == ["b"] and theirs.entry(fingerprint("b")).notes == {"check": "b"}
+    assert [each.fingerprint for each in theirs.bindings(*asked)] == [fingerprint("b")]
+
+
+def grow(store, name, shape):
+    """Add a kernel to an entry, as a later shape does."""
+    entry = store.entry(fingerprint(name))
+    with store.writer() as writer:
+        code = writer.put_bytes(noise(shape, 500))
+        kernel = StoredKernel(fingerprint(shape), fingerprint(name), True, shape, code, None, {})
+        blobs = {"root": writer.put_bytes(f"root with {shape}".encode())}
+        writer.publish(
+            entry._replace(blobs=blobs, kernels=(*entry.kernels, kernel.digest)), [kernel]
+        )
+
+
+def test_an_entry_never_loses_a_kernel(url, ours, theirs):
+    remote, a = Remote(url), fingerprint("a")
+    add(ours, "a")
+    add(theirs, "a")
+    remote.send(theirs, a)
+    grow(ours, "a", "wide")
+    grown = ours.entry(a)
+    assert remote.fetch(ours, a) and ours.entry(a).blobs == grown.blobs
+    remote.send(ours, a)
+    remote.send(theirs, a)
+    assert remote.peek(a).blobs == grown.blobs and len(remote.peek(a).kernels) == 2
+    grow(theirs, "a", "tall")
+    remote.send(theirs, a)
+    assert remote.fetch(ours, a) and len(ours.kernels_of(ours.entry(a))) == 3
+    assert not ours.verify().problems
+
+
+def test_a_damaged_entry_gives_way_to_a_smaller_one(folder, ours, theirs):
+    remote, a = Remote(folder.as_uri()), fingerprint("a")
+    add(theirs, "a")
+    remote.send(theirs, a)
+    add(ours, "a")
+    grow(ours, "a", "wide")
+    sql(ours, "UPDATE chunks SET data = x'00'")
+    assert remote.fetch(ours, a) and data_of(ours, "a") == noise("a", 3000)
+    grow(ours, "a", "wide")
+    remote.send(ours, a)
+    shutil.rmtree(folder / "chunks")
+    Remote(folder.as_uri()).send(theirs, a)
+    assert remote.peek(a) == theirs.entry(a)
 
 
 def test_a_key_leads_to_its_latest_source_in_order_of_use(url, ours, theirs):
@@ -124,7 +166,7 @@ def test_a_folder_can_be_named_as_typed(folder, ours, theirs):
     assert Remote(f"file://{folder}?read_only=true").read_only
 
 
-@pytest.mark.parametrize("kind", ["chunks", "entries", "keys"])
+@pytest.mark.parametrize("kind", ["chunks", "entries", "keys", "sources"])
 @pytest.mark.parametrize("harm", [lambda path: flip(path, 40), lambda path: os.truncate(path, 40)])
 def test_damage_is_refused_and_sending_again_heals_it(folder, ours, theirs, kind, harm):
     add(ours, "a", key="k")
@@ -134,7 +176,7 @@ def test_damage_is_refused_and_sending_again_heals_it(folder, ours, theirs, kind
     with pytest.raises(CacheFault, match="refused"):
         remote.fetch_key(theirs, "k")
     assert theirs.stats().entries == theirs.stats().stored_bytes == 0
-    remote.send(ours, fingerprint("a"))
+    remote.send(ours, fingerprint("a"), ["k"])
     assert Remote(folder.as_uri()).fetch_key(theirs, "k")
     assert data_of(theirs, "a") == noise("a", 3000)
 
@@ -176,46 +218,6 @@ def test_a_secret_refuses_unsigned_missigned_and_renamed_objects(folder, ours, t
     assert not any(b"right secret" in path.read_bytes() for path in folder.glob("*/*"))
 
 
-def test_a_server_that_is_down_is_a_fault(theirs, monkeypatch):
-    use_only(variables(*free_ports(1)), monkeypatch)
-    with pytest.raises(CacheFault, match="connection was refused"):
-        Remote("s3://cache").fetch(theirs, fingerprint("a"))
-
-
-def test_a_server_that_hangs_is_given_up_on_and_then_left_alone(theirs, monkeypatch):
-    monkeypatch.setattr(bucket, "QUICK_SECONDS", 0.2)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        use_only(variables(server.getsockname()[1]), monkeypatch)
-        remote = Remote("s3://cache")
-        for _ in range(3):
-            with pytest.raises(CacheFault, match="did not answer"):
-                remote.fetch(theirs, fingerprint("a"))
-        server.setblocking(False)
-        server.accept()[0].close()
-        with pytest.raises(BlockingIOError):
-            server.accept()
-
-
-def test_wrong_credentials_are_a_fault_that_does_not_quote_them(s3, ours, monkeypatch):
-    add(ours, "a")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
-    with pytest.raises(CacheFault, match="SignatureDoesNotMatch") as caught:
-        Remote(s3.url).push(ours)
-    assert "a-wrong-secret" not in str(caught.value) and caught.value.__cause__ is None
-
-
-def test_a_missing_bucket_is_a_fault(s3, theirs):
-    with pytest.raises(CacheFault, match="NoSuchBucket"):
-        Remote("s3://absent/prefix").fetch(theirs, fingerprint("a"))
-
-
-def test_without_credentials_no_client_is_made(theirs, monkeypatch):
-    use_only({}, monkeypatch)
-    monkeypatch.setattr("obstore.store.S3Store", None)
-    with pytest.raises(CacheFault, match="set AWS_ACCESS_KEY_ID"):
-        Remote("s3://cache").fetch(theirs, fingerprint("a"))
-
-
 @pytest.mark.parametrize(
     "bad",
     [
@@ -225,6 +227,8 @@ def test_without_credentials_no_client_is_made(theirs, monkeypatch):
         "s3://me:hunter2@b/p",
         "s3://b?token=hunter2",
         "file://a",
+        "s3://b?credentials=hunter2",
+        "s3://b?credentials=instance&anonymous=true",
     ],
 )
 def test_bad_urls_are_refused_without_being_quoted(bad):
@@ -237,6 +241,18 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(UsageError, match=r'pip install "\.\[remote\]"'):
         Remote("s3://cache")
+
+
+def test_a_folder_needs_no_extra(folder, ours, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    add(ours, "a")
+    assert Remote(folder.as_uri()).push(ours).entries == 1
+
+
+def test_a_file_where_the_folder_should_be_is_a_fault(folder, ours):
+    folder.touch()
+    with pytest.raises(CacheFault, match="Not a directory"):
+        Remote(folder.as_uri()).fetch(ours, fingerprint("a"))
 
 
 def test_an_unused_remote_imports_nothing_heavy(folder):

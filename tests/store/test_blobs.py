@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from buildcache.errors import CacheFault, UsageError
 from buildcache.spans import Span
 from buildcache.store import Entry, Piece, codec
-from tests.store.kit import MIB, add, fingerprint, noise, run, sql, weights
+from tests.support.stores import MIB, add, fingerprint, noise, run, sql, weights
 
 
 def publish(writer, name, blob):
@@ -74,6 +74,7 @@ def test_opaque_content_is_shared_after_an_insertion(store):
     assert store.stats().stored_bytes < 1.2 * len(data)
 
 
+@pytest.mark.slow
 def test_a_model_and_ten_fine_tunes_meet_their_size_targets(store, tmp_path):
     body, size = weights(0, 11_000_000).tobytes(), 48_000_000
     spans = [Span(offset, 2_000_000, 4) for offset in range(0, size, 2_000_000)]
@@ -107,6 +108,7 @@ def test_a_writer_that_does_not_publish_leaves_nothing(store):
     assert os.listdir(store.folder / "tmp") == os.listdir(store.folder / "locks") == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's peak memory")
 def test_a_large_file_streams_in_bounded_memory(store, tmp_path):
     block = bytearray(noise(0, MIB))

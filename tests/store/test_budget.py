@@ -5,7 +5,7 @@ import pytest
 
 from buildcache.errors import CacheFault
 from buildcache.store import Store
-from tests.store.kit import (
+from tests.support.stores import (
     MIB,
     add,
     binding,
@@ -84,6 +84,7 @@ def test_pinned_entries_stay_until_unpinned(store):
     assert names(store) == ["c", "d"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "pin"), [(5, True), (5, False), (9, False), (40, True)])
 def test_what_cannot_fit_fails_and_evicts_nothing(store, size, pin):
     fill(store, "pinned", 4, pin=True)

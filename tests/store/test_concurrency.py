@@ -11,7 +11,7 @@ import buildcache.store.writer  # noqa: F401  (so that forked children need not 
 from buildcache.errors import CacheFault
 from buildcache.store import Store
 from buildcache.store.locks import LockTimeout
-from tests.store.kit import (
+from tests.support.stores import (
     MIB,
     add,
     binding,
@@ -26,6 +26,7 @@ from tests.store.kit import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("round_", range(5))
 def test_sixteen_processes_on_a_missing_folder_build_once(tmp_path, round_):
     gun, trigger = os.pipe()
@@ -86,6 +87,7 @@ def test_a_lock_dies_with_its_holder_though_a_forked_child_lives(store):
             assert len(os.listdir(store.folder / "locks")) == 1
 
 
+@pytest.mark.slow
 def test_forking_while_threads_use_the_store(store):
     add(store, "first")
     done = threading.Event()
@@ -112,6 +114,7 @@ def test_short_lived_threads_leak_no_connections(store):
     assert len(os.listdir("/dev/fd")) <= before
 
 
+@pytest.mark.slow
 def test_writers_readers_and_eviction_race_safely(tmp_path):
     store = Store(tmp_path / "cache", max_size=4 * MIB)
 
@@ -136,6 +139,7 @@ def test_writers_readers_and_eviction_race_safely(tmp_path):
     assert sql(store, "SELECT count(*) FROM chunks") == [(0,)]
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_a_save_loses_nothing(store):
     add(store, "kept", b"kept", key="k")
     data = noise(0, MIB + 1)

@@ -11,8 +11,8 @@ import pytest
 from buildcache.digests import digest
 from buildcache.errors import CacheFault
 from buildcache.store import Store
-from buildcache.store.schema import PAGE_SIZE
-from tests.store.kit import (
+from buildcache.store.creation import PAGE_SIZE
+from tests.support.stores import (
     MIB,
     add,
     binding,
@@ -78,6 +78,7 @@ def check_that_rebuilding_heals(folder):
             rebuild(hurt)
 
 
+@pytest.mark.slow
 def test_no_flipped_byte_misleads_and_rebuilding_heals(store, full, monkeypatch):
     # The times in the rows decide which bytes are zero, and so which are chosen.
     monkeypatch.setattr(time, "time_ns", itertools.count(1_800_000_000_123_456_789).__next__)
@@ -104,10 +105,18 @@ def test_no_flipped_byte_misleads_and_rebuilding_heals(store, full, monkeypatch)
         # The kernel then seems to have no user, and is collected.
         ("links_by_child", f"{digest('kernel', 'a')}entry:".encode(), 32),
         ("sqlite_autoindex_kernels_1", 8, 1),
-        ("counters", 1, 16),
+        ("counters", 0, 16),
+        pytest.param(
+            "counters",
+            1,
+            16,
+            marks=pytest.mark.skipif(
+                sqlite3.sqlite_version_info >= (3, 54), reason="only verify meets this damage"
+            ),
+        ),
         ("sqlite_master", 18, 4),
     ],
-    ids=["links", "order of kernels", "counters", "write version"],
+    ids=["links", "order of kernels", "counters", "free space", "write version"],
 )
 def test_damage_that_no_lookup_meets_is_healed_too(store, tree, place, mask):
     populate(store)
@@ -164,7 +173,7 @@ def overwrite(path, data):
         (lambda path: overwrite(path, b"\xff" * 100), ["early", "late"]),
         (lambda path: os.truncate(path, path.stat().st_size - MIB), ["early"]),
         (lambda path: flip(path, path.read_bytes().index(b"main_file TEXT")), ["early", "late"]),
-        (lambda path: flip(path, path.read_bytes().index(b"\x150001") + 2), []),
+        (lambda path: flip(path, path.read_bytes().index(b"\x150002") + 2), []),
         (lambda path: path.write_bytes(noise(0, 50_000)), []),
     ],
     ids=["header", "truncated", "schema", "revision", "noise"],
@@ -200,7 +209,7 @@ def test_a_lost_database_with_a_stale_wal_and_files_starts_afresh(store, harm):
 def test_a_live_process_moves_to_the_new_database(store):
     add(store, "before", key="k")
     code = """
-        from tests.store.kit import add, loaded_by
+        from tests.support.stores import add, loaded_by
         with Store(folder) as store:
             print(loaded_by(store, "k"), flush=True)
             input()

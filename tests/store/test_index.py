@@ -8,8 +8,18 @@ import pytest
 
 from buildcache.digests import digest
 from buildcache.errors import BuildCacheWarning, CacheFault, CacheMiss, UsageError
-from buildcache.store import Entry, Store, StoredKernel, check_key, folders, index
-from tests.store.kit import add, binding, data_of, fingerprint, loaded_by, names, noise, run, sql
+from buildcache.store import Entry, Store, StoredKernel, check_graph_key, folders, memos
+from tests.support.stores import (
+    add,
+    binding,
+    data_of,
+    fingerprint,
+    loaded_by,
+    names,
+    noise,
+    run,
+    sql,
+)
 
 
 def test_reading_a_missing_store_finds_and_creates_nothing(store):
@@ -65,7 +75,7 @@ def test_any_text_is_a_key(store, key):
 @pytest.mark.parametrize("key", ["", "k" * 1025, b"k"])
 def test_bad_keys_are_refused(key):
     with pytest.raises(UsageError, match="graph key"):
-        check_key(key)
+        check_graph_key(key)
 
 
 def test_the_order_of_use_is_strict_with_a_stopped_clock(store, monkeypatch):
@@ -164,7 +174,7 @@ def test_listing_and_stats_count_bytes_and_events(store):
 
 
 def test_memos_are_bounded(store, monkeypatch):
-    monkeypatch.setattr(index, "MAX_MEMOS", 3)
+    monkeypatch.setattr(memos, "MAX_MEMOS", 3)
     for number in range(5):
         store.set_memo(f"file {number}", str(number))
     assert [store.memo(f"file {number}") for number in range(5)] == [None, None, "2", "3", "4"]

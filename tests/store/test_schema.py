@@ -1,23 +1,29 @@
+import importlib
+import pkgutil
 import re
 import shutil
 import sqlite3
 
 import pytest
 from alembic.script import ScriptDirectory
+from sqlalchemy import create_engine
 
 from buildcache import migrations
-from buildcache.errors import CacheFault
-from buildcache.store import NewerStore, Store, budget, index, links, schema, unpacked
-from tests.store.kit import add, data_of, fingerprint, fork, run, snapshot, sql, wait
+from buildcache import store as package
+from buildcache.store import NewerStore, creation, schema
+from tests.support.stores import add, data_of, fingerprint, fork, run, snapshot, sql, wait
 
 STATEMENTS = {
-    f"{module.__name__.rpartition('.')[2]}.{name}": value
-    for module in (index, links, budget, unpacked)
-    for name, value in vars(module).items()
+    f"{module.name}.{name}": value
+    for module in pkgutil.iter_modules(package.__path__)
+    for name, value in vars(importlib.import_module(f"buildcache.store.{module.name}")).items()
     if isinstance(value, str) and re.match(r"\s*(SELECT|INSERT|UPDATE|DELETE) ", value)
 }
-# These read the table of unpacked files whole, and run only when a file is added or evicted.
-SCANS = {"budget._FILE_BYTES", "budget._OLDEST_FILES", "links._FILES"}
+# None of these runs in a hit that finds its files unpacked.
+SCANS = {
+    *("budget._FILE_BYTES", "budget._OLDEST_FILES", "links._FILES", "links._DEAD_PARENTS"),
+    *("memos._OF_TOPIC", "memos._TRIM_TOPIC", "recovery._LAYOUT"),
+}
 
 
 def connect():
@@ -33,21 +39,25 @@ def migrated():
 @pytest.mark.parametrize("name", STATEMENTS)
 def test_plain_sql_fits_the_schema_and_uses_indexes(migrated, name):
     statement = STATEMENTS[name]
-    count = len(set(re.findall(r"\?\d", statement))) or statement.count("?")
-    plan = migrated.execute(f"EXPLAIN QUERY PLAN {statement}", [""] * count).fetchall()
+    assert not re.search(r"\?\d", statement), "Python 3.12.3 warns of numbered parameters"
+    values = dict.fromkeys(re.findall(r"\s:(\w+)", statement), "") or [""] * statement.count("?")
+    plan = migrated.execute(f"EXPLAIN QUERY PLAN {statement}", values).fetchall()
     slow = [step for *_, step in plan if re.search("^SCAN|TEMP B-TREE FOR ORDER", step)]
     assert bool(slow) == (name in SCANS), plan
 
 
-def test_a_new_database_equals_a_migrated_one(migrated):
-    def definitions(connection):
-        query = "SELECT name, sql FROM sqlite_master WHERE name != 'alembic_version'"
-        return dict(connection.execute(query)), [
-            *connection.execute("SELECT * FROM alembic_version")
-        ]
+def definitions(connection):
+    query = "SELECT name, sql FROM sqlite_master WHERE tbl_name != 'alembic_version'"
+    return {name: re.findall(r"\w+|\S", text or "") for name, text in connection.execute(query)}
 
-    schema.create_tables(created := connect())
-    assert definitions(created) == definitions(migrated)
+
+def test_created_migrated_and_declared_schemas_are_one(migrated):
+    creation.create_tables(created := connect())
+    declared = connect()
+    schema.metadata.create_all(create_engine("sqlite://", creator=lambda: declared))
+    assert definitions(created) == definitions(migrated) == definitions(declared)
+    for connection in (created, migrated):
+        assert [*connection.execute("SELECT * FROM alembic_version")] == [migrations.REVISIONS[-1:]]
 
 
 def test_the_list_of_revisions_is_alembics():
@@ -55,9 +65,19 @@ def test_the_list_of_revisions_is_alembics():
     assert tuple(script.revision for script in scripts)[::-1] == migrations.REVISIONS
 
 
-def test_a_first_write_does_not_import_alembic(tmp_path):
-    code = "Store(folder).count('misses'); print('alembic' in sys.modules)"
-    assert run(code, tmp_path / "cache") == "False"
+def test_publishing_and_sending_import_neither_sqlalchemy_nor_alembic(tmp_path):
+    code = """
+        from tests.support.stores import add, fingerprint
+        store = Store(folder)
+        store.unpacked(add(store, "a", key="k", pin=True))
+        store.pin(fingerprint("a"))
+        parcel = store.gather([fingerprint("a")])
+        with Store(folder / "other").writer() as writer:
+            writer.copy_blobs(store, parcel.blobs())
+            writer.publish_parcel(parcel)
+        print({"sqlalchemy", "alembic"} & sys.modules.keys())
+    """
+    assert run(code, tmp_path / "cache") == "set()"
 
 
 def test_processes_upgrade_an_older_store_together(store, tmp_path, monkeypatch):
@@ -70,8 +90,6 @@ def test_processes_upgrade_an_older_store_together(store, tmp_path, monkeypatch)
     )
     monkeypatch.setattr(migrations, "SCRIPTS", str(scripts))
     monkeypatch.setattr(migrations, "REVISIONS", (*migrations.REVISIONS, "next"))
-    with pytest.raises(CacheFault, match="needs upgrading"):
-        Store(store.folder, read_only=True).entry("a")
     children = [fork(store.entry, "a") for _ in range(4)]
     assert list(map(wait, children)) == [0] * 4
     assert sql(store, "SELECT * FROM alembic_version") == [("next",)]

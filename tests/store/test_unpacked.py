@@ -1,17 +1,19 @@
 import os
 import shutil
 import stat
+from unittest.mock import Mock
 
 import pytest
 
 from buildcache.errors import CacheFault
-from buildcache.store import Entry, Store
-from tests.store.kit import (
+from buildcache.store import Entry, Store, unpacked
+from tests.support.stores import (
     MIB,
     add,
     binding,
     fingerprint,
     flip,
+    flip_in_database,
     loaded_by,
     mounted,
     noise,
@@ -21,6 +23,7 @@ from tests.store.kit import (
 )
 
 DATA = weights(0, 2_500_000).tobytes()
+COPIED = DATA + bytes(3 * MIB) + DATA
 
 
 def test_an_unpacked_file_is_read_only_and_made_once(store):
@@ -122,6 +125,7 @@ def test_a_read_only_store_sees_later_writes(store):
         assert loaded_by(reader, "k") == version
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left_behind", [(), ("wal",), ("wal", "shm")])
 def test_a_read_only_mount_serves_hits(store, tmp_path, left_behind):
     blob = add(store, "a", DATA, key="k")
@@ -153,10 +157,20 @@ def test_a_read_only_mount_serves_hits(store, tmp_path, left_behind):
     assert not os.path.exists(private)
 
 
+def test_a_read_only_mount_serves_hits_from_an_empty_wal_that_a_kill_left(store):
+    add(store, "a", key="k")
+    store.close()
+    run("Store(folder).source_of_key('k'); os._exit(0)", store.folder)
+    assert store.database.wal.stat().st_size == 0
+    code = "print(len(Store(folder).bindings_of_key('k')))"
+    assert run(code, store.folder, prefix=mounted('mount --bind -o ro "$0"', store.folder)) == "1"
+
+
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_and_still_serves(tmp_path):
     output = run(
         """
-        from tests.store.kit import *
+        from tests.support.stores import *
         from buildcache.errors import CacheFault
         store = Store(folder)
         blob = add(store, "kept", noise(0, 3 * MIB))
@@ -180,3 +194,39 @@ def test_a_full_disk_loses_nothing_and_still_serves(tmp_path):
     )
     fault, state = output.splitlines()
     assert "disk is full" in fault and state == "['kept', 'small'] () False"
+
+
+@pytest.fixture
+def copy(store, tmp_path, monkeypatch):
+    """A store that has copied and unpacked a blob, which repeats itself and was partly there."""
+    monkeypatch.setattr(unpacked, "checksum", Mock(wraps=unpacked.checksum))
+    blob = add(store, "a", COPIED)
+    with Store(tmp_path / "copy") as other:
+        add(other, "b", DATA[: 3 * MIB])
+        parcel = store.gather([fingerprint("a")])
+        with other.writer() as writer:
+            writer.copy_blobs(store, parcel.blobs(), unpack=[blob])
+            writer.publish_parcel(parcel)
+        yield other, blob
+
+
+def test_a_file_written_by_a_copy_is_not_read_by_the_first_load_alone(copy):
+    other, blob = copy
+    assert other.unpacked(blob).read_bytes() == COPIED and unpacked.checksum.call_count == 0
+    assert other.unpacked(blob) and unpacked.checksum.call_count == 1
+    assert other.take_repairs() == [] and other.verify().problems == ()
+
+
+def test_a_file_that_changed_after_the_copy_is_checked(copy):
+    other, blob = copy
+    flip(other.folder / "unpacked" / blob / "data", 7)
+    assert other.unpacked(blob).read_bytes() == COPIED and len(other.take_repairs()) == 1
+
+
+def test_a_copy_of_damaged_chunks_leaves_nothing(store, tmp_path):
+    blob = add(store, "a", data := noise(0, 10 * MIB))
+    flip_in_database(store, data[9 * MIB :][:16])
+    with Store(tmp_path / "copy") as other:
+        with pytest.raises(CacheFault, match="damaged"), other.writer() as writer:
+            writer.copy_blobs(store, [blob], unpack=[blob])
+        assert other.stats().disk_bytes < MIB

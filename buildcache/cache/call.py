@@ -1,0 +1,273 @@
+"""The one sequence: look here, wait for others, ask the remote, make, publish and send."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any, Self
+
+from buildcache.cache.cache import Cache
+from buildcache.cache.faults import Faults
+from buildcache.cache.file_digests import FileDigests
+from buildcache.cache.ledger import Ledger
+from buildcache.cache.lookups import ByAlias, ByGraphKey, ByKey, Found
+from buildcache.cache.recipe import Made, Reader, Recipe, Stored, T
+from buildcache.cache.scratch import Scratch
+from buildcache.cache.search import TRIES, Search
+from buildcache.digests import digest
+from buildcache.errors import CacheFault, CacheMiss, EngineError
+from buildcache.report import Report
+from buildcache.settings import compile_mode
+from buildcache.store import SOURCE, Binding, Entry, Parcel, check_graph_key
+
+if TYPE_CHECKING:
+    from buildcache.store.writer import Writer
+
+_NOT_BAD_INPUT = (CacheMiss, EngineError)
+
+
+class Call:
+    """One use of the cache, as a context. Leaving it sends what is new, and warns once.
+
+    Args:
+        key: The graph key to point to the result, or to load.
+        settings: The load-time settings for that key to remember.
+        compile: A mode, or None for the environment's.
+        pin: Keep the entry from eviction, and raise CacheFault if it cannot be stored.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        key: str | None = None,
+        *,
+        settings: Mapping[str, Any] | None = None,
+        compile: str | None = None,
+        pin: bool = False,
+    ) -> None:
+        if key is not None:
+            check_graph_key(key)
+        self.cache, self.key, self.pin = cache, key, pin
+        self.compile = compile_mode(compile)
+        if (pin and self.compile == "background") or not cache.enabled:
+            self.compile = "auto"
+        self.report = Report()
+        self.faults = Faults(cache.store, strict=cache.strict, bypass=not cache.enabled)
+        self.scratch = Scratch(cache.store, lambda: self.faults.may_write)
+        self.ledger = Ledger(cache, self.faults, key, settings or {}, pin)
+        self.digests = FileDigests(cache.store, cache.trust_file_times if cache.enabled else False)
+        self._search = Search(cache, self.faults, key)
+        self._search.patient = self.compile == "never"
+        self._leases = ExitStack()
+        self._missed: str | None = None
+        self._no_room: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with self.scratch, self._leases:
+            if self._missed and (error is None or issubclass(error, _NOT_BAD_INPUT)):
+                self.ledger.miss(self._missed, made=self.report.outcome != "hit")
+        if error is not None:
+            return
+        if self.pin and not self.ledger.stored:
+            raise CacheFault(f"nothing was saved: {[self._obstacle, *self.faults.causes][-1]}")
+        if self.ledger.stored and self.faults.may_write:
+            self.digests.remember()
+        self.ledger.send()
+        self.report.seconds = self.ledger.seconds
+        self.faults.warn(self.cache.warn)
+
+    @property
+    def stores(self) -> bool:
+        """Whether what is made now can be stored, as far as is known."""
+        return self.faults.may_write and not self.cache.read_only and not self._no_room
+
+    def obtain(self, recipe: Recipe[T]) -> T:
+        if (value := self.look(recipe)) is not None:
+            return value
+        if self.compile != "never" and not self.pin:
+            self._no_room = self.ledger.no_room_for(recipe) if self.stores else None
+            if made := recipe.shortcut():
+                self._missed = recipe.kind
+                self.report.reasons = (
+                    self.report.reasons or self._known_reasons() or [self._obstacle]
+                )
+                return self.put(recipe, made)
+        if (value := self.get(recipe)) is not None:
+            return value
+        if self.compile == "never" and not recipe.relinks:
+            raise CacheMiss(f"compiling is forbidden: {'; '.join(self.report.reasons)}")
+        return self.put(recipe, recipe.make(self.scratch.new_folder))
+
+    def look(self, recipe: Recipe[T]) -> T | None:
+        """A hit that needs no wait, no network and, if there is an alias, no key."""
+        if not self._may_hit:
+            return None
+        return self._search.here(recipe, next(_lookups(recipe))[0], self._serve)
+
+    def get(self, recipe: Recipe[T]) -> T | None:
+        """A hit from anywhere. On a miss, others who want the same wait until this call ends."""
+        for lookup, name in _lookups(recipe) if self.faults.may_read else ():
+            self._lease(name)  # The holder leaves a binding, so those who wait need no key.
+            value = self._search.anywhere(recipe, lookup, self._serve) if self._may_hit else None
+            if value is not None:
+                return value
+        self._missed = recipe.kind
+        self._say_why(recipe)
+        return None
+
+    def put(self, recipe: Recipe[T], made: Made[T]) -> T:
+        """Store a result or queue its job, and report."""
+        report, ledger = self.report, self.ledger
+        ledger.plain_seconds = ledger.plain_seconds or made.plain_seconds
+        report.outcome = "uncached"
+        report.kernels_compiled, report.kernels_reused = made.compiled, made.reused
+        if not self.stores:
+            if made.compiled and self.faults.may_read and not self.cache.read_only:
+                self.faults.note(self._obstacle)
+            ledger.forget_older_source(recipe)
+        elif made.job is not None:
+            refusal = ledger.defer(made.job)
+            report.outcome = "uncached" if refusal else "deferred"
+            report.reasons += [refusal] if refusal else []
+        elif made.put is not None and (entry := ledger.publish(recipe, made.put)):
+            report.outcome = "built"
+            self._settle(recipe, Stored(self.cache.store, entry))
+        else:
+            ledger.forget_older_source(recipe)
+        if made.reused and not made.compiled:
+            report.outcome = "relinked"
+        return made.value
+
+    def save(self, fill: Callable[[Writer], Parcel]) -> None:
+        """Store entries whose keys are known only once they are written."""
+        for _ in range(TRIES):
+            if self.stores and not self.ledger.stored:
+                self.ledger.put(fill)
+
+    def load(self, reader: Reader[T]) -> T:
+        """What the graph key leads to, compiled from its kept source if no entry will do."""
+        lookup = ByGraphKey(self.key or "")
+        self.ledger.graph_key = None  # Loading moves no key.
+        self._search.patient = True
+        if (value := self._search.anywhere(reader, lookup, self._serve)) is not None:
+            return value
+        if self.compile != "never" and (recipe := self._from_kept_source(reader, lookup)):
+            self.compile = "auto"
+            return self.obtain(recipe)
+        self._missed = reader.kind
+        if self._search.damaged:
+            raise CacheFault(self.faults.causes[0])
+        refusals = [line for lines in self._search.refusals.values() for line in lines]
+        causes = [*refusals, *self.faults.causes, *([] if self.cache.enabled else [self._obstacle])]
+        cause = "; ".join(dict.fromkeys(causes))
+        if refusals:
+            raise CacheMiss(f"no entry of the key {self.key!r} suits this session: {cause}")
+        raise CacheMiss(f"the key {self.key!r} is not in the cache{cause and f' ({cause})'}")
+
+    def explain(self, recipe: Recipe[Any]) -> Report:
+        """Report what `obtain` would find, here or in the remote, and change nothing."""
+        remote = self.cache.remote if self.faults.may_write else None
+        for lookup, _ in _lookups(recipe) if self.faults.may_read else ():
+            with self.faults.contained(recover=False):
+                for entry in lookup.entries(self.cache.store, remote):
+                    if self._search.will_do(recipe, entry):
+                        self.report.fingerprint = entry.fingerprint
+                        return self.report
+        self.report.outcome = "miss"
+        self._say_why(recipe)
+        return self.report
+
+    def likely(self, recipe: Recipe[Any] | None = None) -> Entry | None:
+        """The last used entry of a recipe or of the graph key, for a caller to read ahead."""
+        if self._may_hit:
+            lookup = next(_lookups(recipe))[0] if recipe else ByGraphKey(self.key or "")
+            with suppress(CacheFault):  # The lookup that counts will meet it again.
+                return next((found.entry for found in lookup.local(self.cache.store)), None)
+        return None
+
+    @property
+    def _may_hit(self) -> bool:
+        return self.faults.may_read and self.compile != "always"
+
+    @property
+    def _obstacle(self) -> str:
+        if not self.cache.enabled:
+            return "caching is disabled"
+        if self.cache.read_only:
+            return "the cache is read-only"
+        if not self.cache.store.writable:
+            return f"the cache folder {self.cache.store.folder} cannot be written"
+        return self._no_room or "it is not in the cache yet"
+
+    def _lease(self, name: str) -> None:
+        """Wait for whoever is making the same thing. A lock that fails costs only a compile."""
+        if self.faults.may_write and self.compile != "never":
+            self.cache.progress("Waiting for another build")
+            with self.faults.contained():
+                self._leases.enter_context(self.cache.store.lock(name))
+
+    def _serve(self, reader: Reader[T], found: Found) -> T | None:
+        (entry, binding), store = found, self.cache.store
+        origin = reader.origin() if binding is None and isinstance(reader, Recipe) else None
+        stored = Stored(store, entry, origin.details or b"") if origin else found.stored(store)
+        if (value := reader.load(stored)) is None:
+            return None
+        self.report.fingerprint = entry.fingerprint
+        if origin is not None:
+            binding = origin.binding(entry.fingerprint)
+            if origin.source != entry.fingerprint and self.faults.may_write:
+                self.ledger.bind(entry, origin)
+        self.ledger.hit(entry, binding or Binding("", "", entry.fingerprint))
+        if self.faults.may_write and (self.pin or self.ledger.in_background):
+            self._settle(reader, stored)
+        return value
+
+    def _settle(self, reader: Reader[Any], stored: Stored) -> None:
+        with suppress(CacheFault):  # The entry is whole without it.
+            reader.settle(stored)
+        if isinstance(reader, Recipe):
+            self.ledger.keep_source(reader, stored.entry.name)
+
+    def _from_kept_source(self, reader: Reader[T], lookup: ByGraphKey) -> Recipe[T] | None:
+        def here() -> Recipe[T] | None:
+            with self.faults.contained():
+                for found in lookup.local(self.cache.store) if self.faults.may_read else ():
+                    kept = found.entry.kind == SOURCE
+                    if kept and (recipe := reader.recipe_from(found.stored(self.cache.store))):
+                        return recipe
+            return None
+
+        recipe = here()
+        if recipe is None and self._search.fetch(lookup, lambda entry: entry.kind == SOURCE):
+            recipe = here()
+        return recipe
+
+    def _known_reasons(self) -> list[str]:
+        """Those that need no key."""
+        if self.compile == "always":
+            return ["a rebuild was asked for"]
+        if not self.cache.enabled:
+            return [self._obstacle]
+        if self._search.damaged:
+            return list(self.faults.causes)
+        nearest: list[str] = min(self._search.refusals.values(), key=len, default=[])
+        return nearest.copy()
+
+    def _say_why(self, recipe: Recipe[Any]) -> None:
+        from buildcache.cache.explaining import why_missing
+
+        self.report.fingerprint = recipe.key().fingerprint
+        self.report.reasons = self._known_reasons() or why_missing(
+            self.cache.store, recipe, self.key
+        )
+
+
+def _lookups(recipe: Recipe[Any]) -> Iterator[tuple[ByAlias | ByKey, str]]:
+    """Each with the name of its lease. The key is not asked for until it is needed."""
+    if alias := recipe.alias():
+        yield ByAlias(alias), digest(alias.main, alias.requests[0])
+    key = recipe.key()
+    yield ByKey(key), key.fingerprint

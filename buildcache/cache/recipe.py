@@ -1,0 +1,191 @@
+"""What a front end hands to the cache, and what it gets back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from buildcache.digests import digest
+from buildcache.store import Binding, Entry, Store, StoredKernel
+
+if TYPE_CHECKING:
+    from buildcache.store.writer import Writer
+
+T = TypeVar("T")
+
+
+class Key(NamedTuple):
+    """All that decides what is stored."""
+
+    kind: str
+    name: str
+    """A label for people, which is no part of the fingerprint."""
+    parts: Mapping[str, str]
+    """Digests, or text and JSON that a miss can quote. Entries with one "structure" are alike."""
+    formerly: Sequence[str] = ()
+    """The fingerprints under which earlier releases stored the same."""
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.parts)
+
+
+class Alias(NamedTuple):
+    """What is cheap to get, and leads to the entries that were made from the same."""
+
+    main: str
+    requests: Sequence[str]
+    """The digest of the options: today's, then those of earlier releases."""
+    matches: Callable[[Binding], bool] = lambda _binding: True
+    """Checks what `main` does not cover, such as the files that it names."""
+
+
+class Origin(NamedTuple):
+    """What an entry was made from. It is stored as a binding, and graph keys point to `source`."""
+
+    source: str
+    request: str
+    main: str = ""
+    external: tuple[str, ...] = ()
+    details: bytes | None = None
+    """What belongs to this source and not to the entry, such as its metadata."""
+
+    @classmethod
+    def itself(cls, key: Key) -> Origin:
+        return cls(key.fingerprint, digest(key.kind))
+
+    def binding(self, fingerprint: str, writer: Writer | None = None) -> Binding:
+        """Only a writer can store the details."""
+        details = writer.put_bytes(self.details) if writer and self.details is not None else None
+        return Binding(self.source, self.request, fingerprint, self.main, self.external, details)
+
+
+class Stored(NamedTuple):
+    """An entry that was found. Whatever is read from the store is verified."""
+
+    store: Store
+    entry: Entry
+    details: bytes = b""
+
+    def read(self, role: str) -> bytes:
+        return self.store.read(self.entry.blobs[role])
+
+    def file(self, role: str) -> Path:
+        return self.store.unpacked(self.entry.blobs[role])
+
+
+class Contents(NamedTuple):
+    """What was put into the store for an entry."""
+
+    blobs: Mapping[str, str]
+    kernels: Sequence[StoredKernel] = ()
+    notes: Mapping[str, str] = {}
+
+
+class Job(NamedTuple):
+    """Work for a background process, which calls `function(call, folder, **arguments)`."""
+
+    id: str
+    """The digest of what it makes. Equal jobs are done once."""
+    name: str
+    function: str
+    """As "module:name"."""
+    arguments: Mapping[str, Any]
+    """JSON values, which are written down: never a secret."""
+    write: Callable[[Path], object] = lambda _folder: None
+    """Puts the files that it needs into its folder."""
+    source: str | None = None
+    """What the caller's graph key is to point to."""
+
+
+class Made(NamedTuple, Generic[T]):
+    """A result, with the way to store it, the job that will, or neither."""
+
+    value: T
+    put: Callable[[Writer], Contents] | None = None
+    job: Job | None = None
+    compiled: int = 1
+    reused: int = 0
+    plain_seconds: float | None = None
+    """How long this takes with no cache. A hit is credited with no more."""
+
+
+class KeptSource(NamedTuple):
+    """What a saved key keeps, so that it can be compiled again on another machine."""
+
+    source: str
+    """The digest that the graph key points to."""
+    put: Callable[[Writer], Contents]
+    """Not called if the cache has this source already."""
+    options: bytes
+    """Given back to `Reader.recipe_from` as the details."""
+
+
+class Reader(ABC, Generic[T]):
+    """Turns entries of one kind into results. That is all that loading by graph key needs."""
+
+    kind: str
+    other_kinds: Sequence[str] = ()
+    """Those that load in the same way."""
+
+    def takes(self, entry: Entry) -> bool:
+        return entry.kind == self.kind or entry.kind in self.other_kinds
+
+    @abstractmethod
+    def load(self, stored: Stored) -> T | None:
+        """None if the entry turns out not to hold what is wanted; CacheFault if it is unusable."""
+
+    def refusals(self, entry: Entry) -> list[str]:
+        """Why an entry will not do, as lines of the form "part: what differs"."""
+        return []
+
+    def rank(self, entry: Entry) -> tuple[Any, ...]:
+        """Of a graph key's entries that will do, the last used of the highest rank is loaded."""
+        return ()
+
+    def settle(self, stored: Stored) -> None:
+        """Prepare an entry for later hits. Called once it is made or pinned."""
+
+    def recipe_from(self, kept: Stored) -> Recipe[T] | None:
+        """How to compile a saved key's source again, if this reader can."""
+        return None
+
+
+class Recipe(Reader[T]):
+    relinks = False
+    """Whether `make` is of use with compiling forbidden, and raises CacheMiss itself."""
+
+    @abstractmethod
+    def key(self) -> Key:
+        """Asked only if the alias leads nowhere, and then perhaps more than once."""
+
+    @abstractmethod
+    def make(self, scratch: Callable[[], Path]) -> Made[T]:
+        """`scratch` gives new folders, which last until the call ends."""
+
+    def alias(self) -> Alias | None:
+        return None
+
+    def origin(self) -> Origin | None:
+        """Asked after `key`. None keeps the bindings that the entry has."""
+        return Origin.itself(self.key())
+
+    def shortcut(self) -> Made[T] | None:
+        """The result as with no cache, if the call stores nothing or leaves the work to a job.
+
+        Asked after the first look, and before any wait.
+        """
+        return None
+
+    def least_size(self) -> int:
+        """What its entry will take at the very least, if that is known without the key."""
+        return 0
+
+    def kept_source(self) -> KeptSource | None:
+        return None
+
+    def difference(self, part: str, nearest: Stored) -> str | None:
+        """How a part differs from another entry's: a line, "" for none, or None for the usual."""
+        return None

@@ -1,0 +1,39 @@
+"""The process that does one background job."""
+
+import os
+import pkgutil
+import warnings
+from pathlib import Path
+
+from buildcache.cache import jobs
+from buildcache.cache.cache import Cache, open_cache
+from buildcache.cache.call import Call
+
+
+def main(job_folder: str) -> None:
+    os.environ.pop("BUILDCACHE_WRAP", None)  # What a job compiles is for its own entry.
+    folder = Path(job_folder)
+    job = jobs.read_job(folder)
+    settings = {"max_size": job["max_size"], "remote": job["remote"]}
+    warnings.simplefilter("ignore")  # Nobody reads them, and the caller's filters may raise.
+    with open_cache(folder.parent.parent, **settings, read_only=False, strict=False) as cache:
+        cache.remote = cache.remote and cache.remote.patiently()
+        with cache.store.lock("background", timeout=float("inf")):
+            if folder.is_dir():
+                jobs.finish(cache.store, folder, _run(cache, folder))
+
+
+def _run(cache: Cache, folder: Path) -> str | None:
+    """Returns what went wrong. A job that finds its source changed just returns."""
+    job = jobs.read_job(folder)
+    try:
+        with Call(cache, compile="auto") as call:
+            call.ledger.in_background, call.ledger.plain_seconds = True, job["plain_seconds"]
+            pkgutil.resolve_name(job["function"])(call, folder, **job["arguments"])
+    except Exception as error:
+        return " ".join(str(error).split()) or type(error).__name__
+    if call.faults.causes and not call.ledger.stored:
+        return call.faults.causes[-1]
+    for cause in call.faults.causes:
+        jobs.leave_warning(cache.store, cause)
+    return None

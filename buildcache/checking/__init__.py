@@ -1,0 +1,1 @@
+"""Compares something compiled with the plain engine, in another process. It knows no model."""

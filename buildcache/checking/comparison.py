@@ -1,0 +1,189 @@
+"""Decides whether something compiled computes what the plain engine does."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self
+
+from buildcache.checking import inputs
+from buildcache.checking.inputs import Case
+from buildcache.checking.outputs import distance
+from buildcache.checking.process import Failure, Forked, Isolated
+from buildcache.checking.serving import Opener
+from buildcache.errors import InputError
+from buildcache.formats.root_pb2 import Port
+from buildcache.threads import Meanwhile
+
+PATIENCE = 15.0
+"""The seconds that a reference may take over one run."""
+_ENOUGH_SECONDS = 1.0  # of runs of one signature
+_REPEATS = 4
+_NUDGE = 1e-5
+# A difference up to this many times the references' own is rounding, which the model magnifies.
+_NOISE_MARGIN = 3
+_MOST_NOISE = 0.05
+
+
+class Verdict(NamedTuple):
+    """Neither, if it passed."""
+
+    difference: str = ""
+    """Such as "gives other outputs than the plain engine"."""
+    unchecked: str = ""
+    """Why nothing can be said."""
+
+
+RANDOM = Verdict(unchecked="the model is random")
+
+
+class _Unchecked(Exception):
+    pass
+
+
+class Comparison:
+    """As a context. The reference runs from the start, while the caller compiles.
+
+    Args:
+        signatures: Each set of input types that the candidates take. All are tried.
+        plain: Opens the plain engine's model.
+        cheap: Opens the model on another engine. Where a candidate agrees with that, the plain
+            engine is not needed.
+        slack: The `distance` that is still rounding, for a model of low precision.
+    """
+
+    def __init__(
+        self,
+        signatures: Sequence[Sequence[Port]],
+        plain: Opener | Forked,
+        cheap: Opener | None = None,
+        slack: float = 0.0,
+    ) -> None:
+        self._signatures, self._slack = signatures, slack
+        self._plain = Isolated(plain)
+        self._references = [Isolated(cheap), self._plain] if cheap else [self._plain]
+        self._expected: list[tuple[Case, Any]] = []
+        self._slowest = 0.0
+        # A fork while the caller compiles would inherit the engine's locks.
+        overlaps = not self._references[0].forks
+        self._exploring = Meanwhile(self._explore_first) if overlaps else None
+        self._explored = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with ExitStack() as closing:
+            for reference in self._references:
+                closing.enter_context(reference)
+            if self._exploring is not None and not self._explored:
+                with self._exploring:
+                    self._references[0].cancel()
+
+    def verdict(self, candidate: Opener | Forked) -> Verdict:
+        try:
+            self._explore()
+            with Isolated(candidate) as kernel:
+                return self._judge(kernel)
+        except _Unchecked as cause:
+            return Verdict(unchecked=str(cause))
+
+    def _explore_first(self) -> Failure | None:
+        return self._explore_with(self._references[0])
+
+    def _explore(self) -> None:
+        if not self._expected:
+            try:
+                failure = self._exploring.result() if self._exploring else self._explore_first()
+            except _Unchecked:
+                self._explored = True
+                raise
+            self._explored = True
+            if failure and self._references[0] is not self._plain:
+                failure = self._explore_with(self._plain)
+            if failure:
+                raise _Unchecked(_of_plain(failure))
+
+    def _explore_with(self, reference: Isolated) -> Failure | None:
+        """Find cases that a reference takes, and its outputs. Returns why it does not open."""
+        with reference:
+            if failure := reference.open():
+                return failure
+            try:
+                found = [self._accepted(reference, ports) for ports in self._signatures]
+            except InputError as error:
+                raise _Unchecked(error) from None
+        if not any(found):
+            raise _Unchecked("the model rejects generated inputs")
+        self._expected = [one for accepted in found for one in accepted]
+        return None
+
+    def _accepted(self, reference: Isolated, ports: Sequence[Port]) -> list[tuple[Case, Any]]:
+        found: list[tuple[Case, Any]] = []
+        for sized in inputs.cases(ports):
+            spent = 0.0
+            for values in (*inputs.VARIED, inputs.MODEST):
+                if spent > _ENOUGH_SECONDS or len(found) == len(inputs.VARIED):
+                    break
+                case, started = sized._replace(values=values), time.monotonic()
+                outputs = reference.run(case, PATIENCE)
+                if not isinstance(outputs, Failure):
+                    found.append((case, outputs))
+                    spent += time.monotonic() - started
+                elif outputs.kind != "fails":
+                    if found:
+                        return found
+                    raise _Unchecked(f"{_of_plain(outputs)} on generated inputs")
+            self._slowest = max(self._slowest, spent)
+            if found:
+                break
+        return found
+
+    def _judge(self, kernel: Isolated) -> Verdict:
+        compared = 0
+        for case, expected in self._expected:
+            got = self._run(kernel, case)
+            if not isinstance(got, Failure) and distance(got, expected) <= self._slack:
+                compared += 1
+            elif (difference := self._examine(case, got, expected)) is not None:
+                if difference:
+                    return Verdict(difference)
+                compared += 1
+        return Verdict(unchecked="" if compared else "the model is unstable on generated inputs")
+
+    def _run(self, kernel: Isolated, case: Case) -> Any:
+        seconds = 2 * PATIENCE + 50 * self._slowest
+        got = kernel.run(case, seconds)
+        if isinstance(got, Failure) and got.kind == "crashes":
+            got = kernel.run(case, seconds)  # An earlier model may have damaged that process.
+        if isinstance(got, Failure) and got.kind == "unknown":
+            raise _Unchecked(got)
+        return got
+
+    def _examine(self, case: Case, got: Any, expected: Any) -> str | None:
+        """What is wrong, "" if nothing is, or None if this case cannot show it."""
+        seconds = 2 * PATIENCE + 50 * self._slowest
+        wanted = self._plain.run(case, seconds)
+        if isinstance(wanted, Failure):
+            raise _Unchecked(_of_plain(wanted))
+        if isinstance(got, Failure):
+            return f"{got} where the plain engine runs"
+        if (error := distance(got, wanted)) <= self._slack:
+            return ""
+
+        def moved(other: Case) -> float:
+            return distance(self._plain.run(other, seconds), wanted)
+
+        if any(moved(case) > self._slack for _ in range(_REPEATS)):
+            raise _Unchecked(RANDOM.unchecked)
+        noise = max(moved(case._replace(nudge=nudge)) for nudge in (_NUDGE, -_NUDGE))
+        if noise > _MOST_NOISE:  # A value lies on the edge of a rounding or a comparison.
+            return None
+        between_engines = distance(expected, wanted)
+        noise = max(noise, between_engines if between_engines <= _MOST_NOISE else 0)
+        if error <= _NOISE_MARGIN * noise:
+            return ""
+        return "gives other outputs than the plain engine"
+
+
+def _of_plain(failure: Failure) -> str:
+    return str(failure) if failure.kind == "unknown" else f"the plain engine {failure}"

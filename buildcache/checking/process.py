@@ -1,0 +1,234 @@
+"""Opens and runs something in another process, where a crash or a stall is only an answer."""
+
+import atexit
+import fcntl
+import os
+import pickle
+import signal
+import socket
+import sys
+import warnings
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+from buildcache.checking import serving
+from buildcache.checking.inputs import Case
+from buildcache.checking.serving import Opener
+from buildcache.forking import between_forks
+
+_START_SECONDS = 120
+_OPEN_SECONDS = 3600
+# A fork may wait for a lock whose thread is gone, which the next fork finds free.
+_OPEN_SECONDS_OF_FORKS = (30, 120)
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    f"from {serving.__name__} import main; main(int(sys.argv[1]), int(sys.argv[2]))"
+)
+
+
+class Failure(NamedTuple):
+    kind: str
+    """It "fails" with an error, "crashes" or "stalls"; or "unknown", where it is not to blame."""
+    cause: str
+
+    def __str__(self) -> str:
+        return self.cause if self.kind == "unknown" else f"{self.kind} ({self.cause})"
+
+
+class Forked(NamedTuple):
+    """An opener that needs this very process's code, which a new interpreter would not have."""
+
+    opener: Opener
+
+
+class Isolated:
+    """As a context. The opener is pickled, so it is a module's function or a partial of one."""
+
+    def __init__(self, opener: Opener | Forked) -> None:
+        frozen = getattr(sys, "frozen", False) or not sys.executable
+        self.forks = bool(frozen or isinstance(opener, Forked))
+        self._opener = opener.opener if isinstance(opener, Forked) else opener
+        self._process: _Process | None = None
+        self._opened: Failure | None = None
+        self._cancelled = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with between_forks:
+            process, self._process = self._process, None
+        if process is not None:
+            process.release(keep=not self.forks)
+
+    def open(self) -> Failure | None:
+        if self._process is not None and self._process.alive:
+            return self._opened
+        for seconds in _OPEN_SECONDS_OF_FORKS if self.forks else (_OPEN_SECONDS,):
+            self._opened = self._start()
+            if self._opened is None:
+                assert self._process is not None
+                self._opened = self._process.answer(seconds)
+            if self._opened is None or self._opened.kind != "stalls":
+                return self._opened
+        self._opened = Failure("unknown", f"loading {self._opened}")
+        return self._opened
+
+    def run(self, case: Case, seconds: float) -> Any:
+        """The outputs, or a Failure. After a crash or a stall it is opened again."""
+        if failure := self.open():
+            return failure
+        assert self._process is not None
+        return self._process.answer(seconds, case)
+
+    def cancel(self) -> None:
+        """Make the thread that is using this give up."""
+        with between_forks:
+            self._cancelled = True
+            if self._process is not None:
+                self._process.kill()
+
+    def _start(self) -> Failure | None:
+        try:
+            pickled = b"" if self.forks else pickle.dumps(self._opener)
+            request = (_working_folder(), dict(os.environ), pickled)
+            for may_reuse in (True, False):  # An idle one may be just ending.
+                idle = _take_idle() if may_reuse and not self.forks else None
+                process = idle or _Process(self._opener if self.forks else None)
+                with between_forks:
+                    self._process = process
+                    if self._cancelled:
+                        process.kill()
+                failure = process.answer(_START_SECONDS, request)
+                if failure is None:
+                    return None
+                if idle is None:
+                    break
+        except OSError as error:
+            failure = Failure("fails", str(error))
+        return Failure("unknown", f"the checking process {failure} as it starts")
+
+
+class _Process:
+    def __init__(self, inherited: Opener | None) -> None:
+        self.path, self.alive, self._busy = list(sys.path), True, False
+        self._channel, theirs = socket.socketpair()
+        self._lifeline, their_lifeline = socket.socketpair()
+        _processes.add(self)
+        try:
+            with theirs, their_lifeline:
+                self._pid = _launch(theirs.fileno(), their_lifeline.fileno(), inherited)
+        except OSError:
+            self.drop()
+            raise
+
+    def answer(self, seconds: float, *request: object) -> Any:
+        self._busy = True
+        try:
+            self._channel.settimeout(seconds)
+            for message in request:
+                serving.send(self._channel, message)
+            result, error = serving.receive(self._channel)
+        except TimeoutError:
+            self.stop()
+            return Failure("stalls", f"no answer in {seconds:.0f} s")
+        except (EOFError, OSError):
+            code = self.stop()
+            if code == -signal.SIGKILL:
+                return Failure("unknown", "the checking process was killed")
+            return Failure("crashes", (code < 0 and signal.strsignal(-code)) or f"status {code}")
+        self._busy = False
+        return Failure("unknown" if error[0] else "fails", error[1]) if error else result
+
+    def release(self, *, keep: bool) -> None:
+        """One process is kept for the next check, which then waits for no import."""
+        if keep and self.alive and not self._busy:
+            with suppress(OSError):
+                serving.send(self._channel, None)
+                with between_forks:
+                    if not _idle:
+                        _idle.append(self)
+                        return
+        self.stop()
+
+    def kill(self) -> None:
+        # The second is for a fork that has not made its group yet.
+        for send in (os.killpg, os.kill) if self.alive else ():
+            with suppress(ProcessLookupError, PermissionError):
+                send(self._pid, signal.SIGKILL)
+
+    def stop(self) -> int:
+        """Returns the exit code, which a kill does not change for a process that is ending."""
+        status, was_alive = 0, self.alive
+        with suppress(ChildProcessError):  # The host reaps its children, so the pid is not ours.
+            if was_alive:
+                ended, status = os.waitpid(self._pid, os.WNOHANG)
+                if not ended:
+                    self.kill()
+                    self.alive = False
+                    status = os.waitpid(self._pid, 0)[1]
+        self.drop()
+        return os.waitstatus_to_exitcode(status)
+
+    def drop(self) -> None:
+        self.alive = False
+        _processes.discard(self)
+        self._channel.close()
+        self._lifeline.close()
+
+
+_processes: set[_Process] = set()
+_idle: list[_Process] = []
+
+
+def _launch(channel: int, lifeline: int, inherited: Opener | None) -> int:
+    # Above the standard streams, which the host may have closed.
+    ends = [fcntl.fcntl(one, fcntl.F_DUPFD_CLOEXEC, 5) for one in (channel, lifeline)]
+    try:
+        if inherited is not None:
+            with warnings.catch_warnings(action="ignore"):  # about threads
+                pid = os.fork()
+            if not pid:
+                os.setsid()
+                serving.main(ends[0], ends[1], inherited)
+            return pid
+        actions: list[tuple[Any, ...]] = [
+            *((os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(3)),
+            *((os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate(ends, 3)),
+        ]
+        command = [sys.executable, "-c", _PROGRAM, "3", "4", *map(os.fspath, sys.path)]
+        # A group of its own keeps the terminal's signals away. conda's Python lacks `setsid` here.
+        return os.posix_spawn(command[0], command, os.environ, file_actions=actions, setpgroup=0)
+    finally:
+        for end in ends:
+            os.close(end)
+
+
+def _take_idle() -> _Process | None:
+    with between_forks:
+        process = _idle.pop() if _idle else None
+    if process is not None and process.path != sys.path:  # It may have imported other code.
+        process.stop()
+        return None
+    return process
+
+
+def _working_folder() -> str:
+    with suppress(OSError):
+        return os.getcwd()
+    return os.sep
+
+
+@atexit.register
+def _stop_idle() -> None:
+    while process := _take_idle():
+        process.stop()
+
+
+def _leave_to_parent() -> None:
+    _idle.clear()
+    for process in list(_processes):
+        process.drop()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

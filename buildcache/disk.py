@@ -1,0 +1,146 @@
+"""The one way to open, map and replace a file."""
+
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, NamedTuple
+
+from buildcache.errors import ModelError
+
+TEMPORARY_PREFIX = ".buildcache-"
+_TRIES = 3
+_CLOSE_ON_EXEC = 1
+
+
+@contextmanager
+def opened(path: Path, what: str = "model") -> Iterator[BinaryIO]:
+    """A user's regular file. Whatever keeps it from being read is a ModelError."""
+    try:
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            mode = os.fstat(descriptor).st_mode
+            if not stat.S_ISREG(mode):
+                kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
+                raise ModelError(f"cannot read {what} {path}: it is {kind}")
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                yield file
+        finally:
+            os.close(descriptor)
+    except FileNotFoundError:
+        raise ModelError(f"{what} not found: {path}") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ModelError(f"cannot read {what} {path}: {cause}") from None
+
+
+class Sliced:
+    """An open file that is read where it is sliced, as touching a truncated file's map is fatal."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._descriptor = file.fileno()
+        self._size = os.fstat(self._descriptor).st_size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice) -> bytes:
+        return os.pread(self._descriptor, part.stop - part.start, part.start)
+
+
+def read_file(path: Path, what: str = "model") -> bytes:
+    """A private copy of a user's file, as it was at one moment."""
+    for _ in range(_TRIES):
+        with opened(path, what) as file:
+            before, data = stamp(file), file.read()
+            if stamp(file) == before:
+                return data
+    raise ModelError(f"cannot read {what} {path}: it changed while it was read")
+
+
+def copy_file(path: Path, target: BinaryIO) -> bool:
+    """Add a user's file to an unbuffered one. Returns whether it stayed the same meanwhile."""
+    with opened(path) as file:
+        before = stamp(file)
+        while os.sendfile(target.fileno(), file.fileno(), None, 1 << 30):
+            pass
+        return stamp(file) == before
+
+
+class Stamp(NamedTuple):
+    device: int
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def stamp(file: BinaryIO) -> Stamp:
+    now = os.fstat(file.fileno())
+    return Stamp(now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+
+
+def mapped(file: BinaryIO, *, writable: bool = False) -> memoryview:
+    """All of a file of our own, while any view of it lasts. Writes stay in this process."""
+    if os.fstat(file.fileno()).st_size == 0:
+        return memoryview(b"")
+    access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
+    return memoryview(mmap.mmap(file.fileno(), 0, access=access))
+
+
+def map_for_engine(path: Path) -> memoryview:
+    """Engines refuse read-only memory. Its pages are shared between processes all the same."""
+    with open(path, "rb") as file:
+        return mapped(file, writable=True)
+
+
+def temporary_beside(target: Path) -> Path:
+    return target.parent / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
+
+
+@contextmanager
+def replacing(path: Path, what: str = "") -> Iterator[BinaryIO]:
+    """Write a file whole or not at all, and leave the old one intact for whoever has it mapped."""
+    draft = temporary_beside(path)
+    try:
+        with draft.open("xb") as file:
+            yield file
+        draft.replace(path)
+    except OSError as error:
+        name = f"the {what} {path}" if what else path
+        raise ModelError(f"cannot write {name}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def external_path(model_path: Path, location: str) -> Path:
+    """Where a model's external data is. The location may not climb out of the model's folder.
+
+    Links are followed, as the folder's owner made them and the model's author did not: Hugging
+    Face's cache links every file to a blob elsewhere.
+    """
+    relative = PurePosixPath(os.path.normpath(location.replace("\\", "/")))
+    if relative.is_absolute() or ".." in relative.parts:
+        raise ModelError(
+            f"external data {location!r} of {model_path} is outside the model's folder"
+        )
+    beside_link = model_path.parent / relative
+    if model_path.is_symlink() and not os.path.lexists(beside_link):
+        return model_path.resolve().parent / relative
+    return beside_link
+
+
+def file_in_memory(label: str) -> int:
+    """The descriptor of a new file that is on no disk. Linux only."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(label)
+    import ctypes  # Pythons that are built for old systems, such as conda's, lack the function.
+
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -1,0 +1,112 @@
+"""Where an ONNX file's tensors lie, found without parsing it and without reading them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from buildcache.formats.wire import Content, fields, sized, varint
+
+# For each kind of message, the fields that can lead to a tensor.
+_WAYS = {
+    "model": {sized(7): "graph", sized(25): "function"},
+    "function": {sized(7): "node", sized(11): "attribute"},
+    "graph": {sized(1): "node", sized(5): "tensor", sized(15): "sparse"},
+    "node": {sized(5): "attribute"},
+    "attribute": {sized(5): "tensor", sized(6): "graph", sized(22): "sparse"}
+    | {sized(10): "tensor", sized(11): "graph", sized(23): "sparse"},
+    "sparse": {sized(1): "tensor", sized(2): "tensor"},
+}
+_DATA_TYPE, _DATA_LOCATION, _EXTERNAL_DATA = 2 << 3, 14 << 3, sized(13)
+_PLAIN_DATA = sized(9), sized(4), sized(10)  # raw_data, and packed floats and doubles
+_KEY, _VALUE = sized(1), sized(2)
+_NAMES_A_FILE = b"\x0a\x08location"
+
+_MAX_DEPTH = 100  # protobuf's own limit
+# A message up to this size is searched more quickly than it is walked.
+_SEARCHED_SIZE = 8 << 10
+# So is a tensor or attribute with more fields: it has one for each of its elements.
+_MANY_FIELDS = 256
+_SEARCH_BLOCK = 1 << 20
+
+
+class Placed(NamedTuple):
+    """A tensor's bytes."""
+
+    location: str | None
+    """The external file, or None for the model's own."""
+    offset: int
+    length: int
+    """0 if the model does not say."""
+    data_type: int
+
+
+def external_locations(data: Content) -> list[str]:
+    """The files that a model's tensors are in, wherever in the model those are. Sorted."""
+    tensors = placed_tensors(data, least=len(data))
+    return sorted({tensor.location for tensor in tensors if tensor.location is not None})
+
+
+def placed_tensors(data: Content, least: int) -> list[Placed]:
+    """All external tensors, and at least those others that have `least` bytes.
+
+    What is not a model has none: saying what is wrong with it is left to the parser.
+    """
+
+    def matters(start: int, end: int) -> bool:
+        size = end - start
+        return size >= min(least, _SEARCHED_SIZE) or _names_a_file(data, start, end)
+
+    with suppress(ValueError):
+        found = _walk(data, "model", 0, len(data), matters, 0)
+        return [tensor for tensor in found if tensor.location is not None or tensor.length]
+    return []
+
+
+def _walk(
+    data: Content, kind: str, start: int, stop: int, matters: Callable[[int, int], bool], depth: int
+) -> Iterator[Placed]:
+    if depth > _MAX_DEPTH:
+        raise ValueError
+    if kind == "tensor":
+        yield _tensor(data, start, stop)
+        return
+    for tag, _, content, end in (_leading if kind == "attribute" else fields)(data, start, stop):
+        if (inner := _WAYS[kind].get(tag)) and matters(content, end):
+            yield from _walk(data, inner, content, end, matters, depth + 1)
+
+
+def _tensor(data: Content, start: int, stop: int) -> Placed:
+    numbers, external = {_DATA_TYPE: 0, _DATA_LOCATION: 0}, {}
+    offset = length = 0
+    for tag, _, content, end in _leading(data, start, stop):
+        if tag in numbers:
+            numbers[tag] = varint(data[content:end])[0]
+        elif tag in _PLAIN_DATA:
+            offset, length = content, end - content
+        elif tag == _EXTERNAL_DATA:
+            entry = {part: bytes(data[a:b]) for part, _, a, b in fields(data, content, end)}
+            external[entry.get(_KEY)] = entry.get(_VALUE, b"")
+    if numbers[_DATA_LOCATION] != 1:
+        return Placed(None, offset, length, numbers[_DATA_TYPE])
+    offset, length = (_size(external.get(key, b"")) for key in (b"offset", b"length"))
+    return Placed(os.fsdecode(external.get(b"location", b"")), offset, length, numbers[_DATA_TYPE])
+
+
+def _leading(data: Content, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+    """A message's fields, without a long run of elements after which no file is named."""
+    for count, field in enumerate(fields(data, start, stop)):
+        if count == _MANY_FIELDS and not _names_a_file(data, start, stop):
+            return
+        yield field
+
+
+def _names_a_file(data: Content, start: int, stop: int) -> bool:
+    return any(
+        _NAMES_A_FILE in bytes(data[at : min(at + _SEARCH_BLOCK + len(_NAMES_A_FILE), stop)])
+        for at in range(start, stop, _SEARCH_BLOCK)
+    )
+
+
+def _size(text: bytes) -> int:
+    return int(text) if text.isdigit() else 0

@@ -1,0 +1,1 @@
+"""One recipe for each kind of thing that is cached, and the file trees that they share."""

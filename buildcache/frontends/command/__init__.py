@@ -1,0 +1,1 @@
+"""Command lines: their outputs, and what they printed."""

@@ -1,0 +1,1 @@
+"""Files, folders and bytes that other compilers made, kept under graph keys."""

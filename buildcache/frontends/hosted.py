@@ -1,0 +1,137 @@
+"""What the hooks share: stepping aside, and entries that only their host can read."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from buildcache.cache import Cache, Call, Contents, Key, Made, Recipe, Stored
+from buildcache.errors import CacheFault, CacheMiss
+from buildcache.patching import unhooked, warn_once
+
+T = TypeVar("T")
+
+
+class Plainly(Generic[T]):
+    """The host's own way to a result. It runs at most once, however it ends."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function = function
+        self._results: list[T] = []
+        self._error: Exception | None = None
+        self.seconds: float | None = None
+
+    def __call__(self) -> T:
+        if self.seconds is None:
+            started = time.perf_counter()
+            try:
+                with unhooked():
+                    self._results.append(self._function())
+            except Exception as error:
+                self._error = error
+            self.seconds = time.perf_counter() - started
+        if self._error is not None:
+            raise self._error
+        return self._results[0]
+
+
+class Use(NamedTuple):
+    """A cache, and how a host is to use it."""
+
+    cache: Cache
+    compile: str | None
+    warn: Callable[[str], None] = warn_once
+
+    @classmethod
+    def of(cls, cache: Cache, compile: str) -> Use | None:
+        """For the rest of the process. A host may ask for many entries, so one fault is told."""
+        if not cache.enabled:
+            return None
+        atexit.register(cache.store.close)
+        quiet = dataclasses.replace(cache, warn=partial(warn_once, topic="fault"))
+        return cls(quiet, compile)
+
+    def call(self) -> Call:
+        return Call(self.cache, compile=self.compile)
+
+    def obtain(self, recipe: Recipe[T]) -> T:
+        with self.call() as call:
+            value = call.obtain(recipe)
+        tally(call.report.outcome)
+        return value
+
+    def attempt(
+        self,
+        host: str,
+        cached: Callable[[], T],
+        plainly: Plainly[T],
+        reasons: list[str] | None = None,
+    ) -> T:
+        """Raises only what the host does, and what a strict cache or compile="never" asks for."""
+        try:
+            return cached()
+        except Exception as error:
+            if isinstance(error, CacheMiss) or (
+                isinstance(error, CacheFault) and self.cache.strict
+            ):
+                raise
+            cause = " ".join(str(error).split()) or type(error).__name__
+        value = plainly()
+        tally("uncached")
+        if reasons is not None:
+            reasons.append(cause)
+        self.warn(f"{host} runs without the cache: {cause}")
+        return value
+
+
+@dataclasses.dataclass
+class Opaque(Recipe[T]):
+    """Bytes under a host's own key. We verify them, and only the host opens them."""
+
+    kind: str
+    name: str
+    parts: Mapping[str, str]
+    opened: Callable[[bytes], T]
+    compiled: Callable[[], Made[T]] | None = None
+    """None for a host that stores in a call of its own."""
+
+    def key(self) -> Key:
+        return Key(self.kind, self.name, self.parts)
+
+    def load(self, stored: Stored) -> T:
+        content = stored.read("content")
+        try:
+            return self.opened(content)
+        except Exception as error:
+            raise CacheFault(
+                f"{self.kind} does not take its stored {self.name}: {error}"
+            ) from error
+
+    def make(self, scratch: Callable[[], Path]) -> Made[T]:
+        assert self.compiled is not None
+        return self.compiled()
+
+
+def opaque(value: T, content: Callable[[], bytes], seconds: float | None = None) -> Made[T]:
+    """`content` is asked for only if it can be stored."""
+
+    def put(writer: Any) -> Contents:
+        return Contents({"content": writer.put_bytes(content())})
+
+    return Made(value, put, plain_seconds=seconds)
+
+
+def tally(outcome: str) -> None:
+    """For the closing line of `wrap`, which may have ended by now."""
+    if os.path.isabs(path := os.environ.get("BUILDCACHE_WRAP", "")):
+        with suppress(OSError):
+            if os.readlink(path).startswith("/memfd:buildcache"):  # Its pid may be another's now.
+                with open(path, "a") as file:
+                    file.write(f"{outcome}\n")

@@ -1,0 +1,127 @@
+"""Holds what was built of an ONNX model to the plain engine."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from buildcache.checking.comparison import RANDOM, Comparison, Verdict
+from buildcache.checking.process import Forked
+from buildcache.checking.serving import Opener
+from buildcache.engines import DEFAULT_ENGINE, Engine, engine_class
+from buildcache.formats.root_pb2 import Port, RootModel, Type
+from buildcache.frontends.onnx.sides import EngineSpec, Reference, open_built, open_reference
+from buildcache.frontends.onnx.storing import Built
+from buildcache.kernels.machine import machine_parts
+
+_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial", "Sampling")
+_ROUNDING_OPS = (
+    "QuantizeLinear",
+    "DynamicQuantize",
+    "QLinear",
+    "QGemm",
+    "QAttention",
+    "MatMulNBits",
+)
+# A last bit moves a few values to the next level, and the next rounding spreads that. So the error
+# grows with the number of roundings, up to that of quantising at all.
+_SLACK_OF_A_ROUNDING, _MOST_SLACK = 0.04, 0.25  # Quantised MiniLM, with 24, moves by 0.09.
+_SLACK_OF_HALVES = {"float16": 0.01, "bfloat16": 0.05}
+
+
+class Subject(NamedTuple):
+    """What the check needs of a model."""
+
+    reference: Reference
+    slack: float
+    random: bool
+
+
+def traits(operators: Sequence[str], dtypes: set[str]) -> tuple[float, bool]:
+    """A subject's `slack` and `random`."""
+    roundings = sum(name.startswith(_ROUNDING_OPS) for name in operators)
+    slack = min(_SLACK_OF_A_ROUNDING * math.sqrt(roundings), _MOST_SLACK)
+    halves = [_SLACK_OF_HALVES.get(dtype, 0) for dtype in dtypes]
+    return max([slack, *halves]), any(name.startswith(_RANDOM_OPS) for name in operators)
+
+
+class Check(ExitStack):
+    """One for all the ways of a build. `accepts` has the input types of each new sub-model."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        root: RootModel,
+        accepts: Sequence[Sequence[Type]],
+        subject: Callable[[], Subject],
+    ) -> None:
+        super().__init__()
+        self._engine, self._root, self._accepts, self._subject = engine, root, accepts, subject
+        self._started: Comparison | Verdict | None = None
+
+    def start(self) -> Comparison | Verdict:
+        """Have the reference run while the caller compiles."""
+        self._started = self._started or self._compare()
+        return self._started
+
+    def verdict(self, built: Built, new_folder: Callable[[], Path]) -> Verdict:
+        if isinstance(started := self.start(), Verdict):
+            return started
+        try:
+            weights = built.weights_file(new_folder)
+        except OSError as error:
+            return Verdict(unchecked=f"there was no room to check in: {error.strerror}")
+        root = RootModel.FromString(built.root.SerializeToString())
+        del root.sub_models[: -len(self._accepts)]
+        for sub_model in root.sub_models:
+            sub_model.ClearField("graph")
+        for variable in root.variables:  # Each run is given their values.
+            variable.ClearField("output")
+        opener = partial(open_built, self._spec(), root, built.binaries, weights)
+        return started.verdict(self._on_this_engine(opener, "load"))
+
+    def _compare(self) -> Comparison | Verdict:
+        reference, slack, random = self._subject()
+        if random:
+            return RANDOM
+        root, outputs = self._root, [port.name for port in self._root.outputs]
+        plain = partial(open_reference, self._spec(), reference, outputs)
+        cheap = None
+        # onnxruntime's Python takes and gives only numpy's own types.
+        dtypes = {port.type.dtype for port in (*root.inputs, *root.outputs)} - {"", "string"}
+        if not self._engine.starts_quickly and all(np.dtype(one).isbuiltin == 1 for one in dtypes):
+            quick = EngineSpec(engine_class(DEFAULT_ENGINE), {})
+            cheap = partial(open_reference, quick, reference, outputs)
+        signatures = [list(_ports(root, types)) for types in self._accepts]
+        plainly = self._on_this_engine(plain, "open_plain")
+        return self.enter_context(Comparison(signatures, plainly, cheap, slack))
+
+    def _spec(self) -> EngineSpec:
+        engine = self._engine
+        options = {name: value for name, value in engine.options.items() if "profil" not in name}
+        kind, options = engine_class(self._root.engine), options | engine.options_elsewhere()
+        return EngineSpec(kind, options, engine.target_level, machine_parts(engine))
+
+    def _on_this_engine(self, opener: Opener, method: str) -> Opener | Forked:
+        """A new interpreter lacks an engine that this program defined, or changed, as it ran."""
+        kind = engine_class(self._root.engine)
+        if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:
+            return Forked(opener)
+        homes = {"contextlib", *(base.__module__ for base in kind.__mro__)}
+        function: Any = getattr(kind, method)
+        while function is not None:
+            home = getattr(function, "__globals__", {}).get("__name__", "")
+            if home not in homes and not home.startswith("buildcache."):
+                return Forked(opener)
+            function = getattr(function, "__wrapped__", None)
+        return opener
+
+
+def _ports(root: RootModel, accepts: Sequence[Type]) -> Iterator[Port]:
+    held = {variable.input for variable in root.variables}
+    for index, (port, kind) in enumerate(zip(root.inputs, accepts, strict=True)):
+        yield Port(name=port.name, type=kind, has_default=port.has_default and index not in held)

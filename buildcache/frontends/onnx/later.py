@@ -1,0 +1,164 @@
+"""A generalised model's bucket, which a run needs and its entry may gain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buildcache.cache import Call, Contents, Key, Made, Recipe, Stored
+from buildcache.cache.faults import read_current
+from buildcache.engines import Binary, Engine, Kernel
+from buildcache.errors import CacheMiss
+from buildcache.formats.root import decode_root, shape_text
+from buildcache.formats.root_pb2 import Argument, RootModel, SubModel
+from buildcache.frontends.onnx import release_1
+from buildcache.frontends.onnx.context import Context
+from buildcache.frontends.onnx.linking import load_kernels, refused_as_fault
+from buildcache.frontends.onnx.ways import Failed
+from buildcache.kernels import machine
+from buildcache.kernels.stored import fastest_binary, keep_prepacked
+from buildcache.report import Report
+from buildcache.runtime.model import Shapes, accepts
+from buildcache.runtime.program import Placement, Program
+from buildcache.runtime.relocation import Memory
+from buildcache.runtime.segments import allocate, map_weights
+from buildcache.store import Entry
+
+if TYPE_CHECKING:
+    from buildcache.store.writer import Writer
+
+
+@dataclass
+class Generalised:
+    """What a loaded model keeps, to get a program for shapes that none of its own accepts."""
+
+    context: Context
+    engine: Engine
+    key: Key
+    compile: str
+    report: Report
+    root: RootModel
+    placement: Placement
+
+    def __call__(self, shapes: Shapes) -> Program:
+        with Call(self.context.cache, compile=self.compile) as call:
+            program = call.obtain(LaterShapes(self, call, shapes))
+        self.report.kernels_compiled += call.report.kernels_compiled
+        self.report.kernels_reused += call.report.kernels_reused
+        return program
+
+
+@dataclass
+class LaterShapes(Recipe[Program]):
+    """Its key is the model's own: a hit is an entry that has gained these shapes."""
+
+    model: Generalised
+    call: Call
+    shapes: Shapes
+    prepacked: dict[str, Binary | None] = field(default_factory=dict)
+    kind = "model"
+    other_kinds = ("provider",)
+    relinks = True
+
+    def key(self) -> Key:
+        return self.model.key
+
+    def origin(self) -> None:
+        return None
+
+    def refusals(self, entry: Entry) -> list[str]:
+        unfit = machine.refusals({**entry.notes, **entry.parts}, self.model.engine)
+        return unfit or release_1.refusals(self.model.context.cache.store, entry)
+
+    def load(self, stored: Stored) -> Program | None:
+        root = decode_root(stored.read("root"))
+        for sub_model in (one for one in root.sub_models if accepts(one.accepts, self.shapes)):
+            rows, used = stored.store.kernels_of(stored.entry), {t.kernel for t in sub_model.tasks}
+            binaries = {digest: fastest_binary(stored.store, rows[digest]) for digest in used}
+            with refused_as_fault():
+                kernels = load_kernels(self.model.engine, binaries)
+                program = self._program(root, sub_model, kernels, _weights(stored))
+            self.call.report.kernels_reused = len(sub_model.tasks)
+            return program
+        return None
+
+    def make(self, scratch: Callable[[], Path]) -> Made[Program]:
+        from buildcache.compiler.gears import widened_shapes
+        from buildcache.compiler.weights import WeightDigests
+        from buildcache.frontends.onnx.builder import Builder
+        from buildcache.frontends.onnx.storing import Built, put_built
+        from buildcache.frontends.onnx.trying import Trying
+
+        model, store = self.model, self.model.context.cache.store
+        wanted = widened_shapes(model.root, self.shapes, model.engine)
+        entry, latest, weights = self._latest()
+        digests = WeightDigests()
+
+        def new_builder(root: RootModel) -> Builder:
+            return Builder(model.context, model.engine, self.call, root, digests, weights.data)
+
+        def linked(built: Built, kernels: Mapping[str, Kernel]) -> Program:
+            segment = built.weights() if built.root.segment_size > weights.nbytes else weights
+            return self._program(built.root, built.root.sub_models[-1], kernels, segment)
+
+        graph, failed = (
+            new_builder(latest).generalizable_graph(),
+            Failed(self.call, model.key.fingerprint),
+        )
+        trying = Trying(
+            self.call, model.engine, model.key.name, latest, graph, [wanted], failed, new_builder
+        )
+        try:
+            program = trying.first_sound(linked)
+        except CacheMiss as miss:
+            raise CacheMiss(f"{miss} at the shapes {', '.join(map(shape_text, wanted))}") from None
+        made, built = Made(program, None, None, trying.compiled, trying.reused), trying.built
+        if entry is None or built is None:
+            return made
+
+        def put(writer: Writer) -> Contents:
+            sub_models = built.root.sub_models
+            for index in reversed(range(len(sub_models) - 1)):
+                if list(sub_models[index].accepts) == wanted:
+                    del sub_models[index]
+            built.keep_notes(entry.notes)
+            earlier = store.kernels_of(entry).values()
+            return put_built(built, model.engine, scratch, self.prepacked, writer, earlier)
+
+        return made._replace(put=put)
+
+    def settle(self, stored: Stored) -> None:
+        new_folder = self.call.scratch.new_folder
+        keep_prepacked(stored.store, stored.entry, self.model.engine, new_folder, self.prepacked)
+
+    def _latest(self) -> tuple[Entry | None, RootModel, Memory]:
+        """The stored entry, which others may have added to; else a copy of the model's own."""
+        model, store = self.model, self.model.context.cache.store
+
+        def read(entry: Entry | None) -> tuple[Entry, RootModel, Memory] | None:
+            if entry is None or self.refusals(entry):
+                return None
+            stored = Stored(store, entry)
+            return entry, decode_root(stored.read("root")), _weights(stored)
+
+        if self.call.stores:
+            with self.call.faults.contained():
+                if latest := read_current(lambda: store.entry(model.key.fingerprint), read):
+                    return latest
+        root = RootModel.FromString(model.root.SerializeToString())
+        return None, root, model.placement.segments[Argument.WEIGHTS, 0]
+
+    def _program(
+        self, root: RootModel, sub_model: SubModel, kernels: Mapping[str, Kernel], weights: Memory
+    ) -> Program:
+        engine, placement = self.model.engine, self.model.placement
+        segments = {**placement.segments, (Argument.WEIGHTS, 0): weights}
+        return Program(
+            root, sub_model, kernels, placement._replace(segments=segments), engine.alignment
+        )
+
+
+def _weights(stored: Stored) -> Memory:
+    return map_weights(stored.file("weights")) if "weights" in stored.entry.blobs else allocate(0)

@@ -1,0 +1,115 @@
+"""The job that checks and stores what its caller compiled. It compiles nothing for the entry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from buildcache.cache import Call, Job, Key, Made, Origin, Recipe, Stored, jobs
+from buildcache.compiler.request import Request
+from buildcache.digests import digest
+from buildcache.engines import Binary, Engine
+from buildcache.errors import CacheFault
+from buildcache.frontends.onnx.check import Check, Subject
+from buildcache.frontends.onnx.deferring import engine_arguments, same_engine
+from buildcache.frontends.onnx.stash import Stash, read_built, read_subject, unstash
+from buildcache.frontends.onnx.storing import DETOUR, Built, put_built
+from buildcache.frontends.onnx.ways import Failed, Way
+from buildcache.kernels.stored import keep_prepacked
+
+
+def job_to_store(
+    call: Call,
+    engine: Engine,
+    request: Request,
+    key: Key,
+    origin: Origin,
+    built: Built,
+    unverified: tuple[str, Way, Subject] | None,
+) -> Job:
+    """`unverified` is given if the check is the job's too, and starts with `Failed.build`."""
+    arguments: dict[str, Any] = {
+        "engine": engine_arguments(request, engine),
+        "key": key[:3],
+        "origin": origin[:4],
+    }
+
+    def write(folder: Path) -> None:
+        stash = Stash(call.scratch.new_folder)
+        stash.add("details", origin.details or b"")
+        arguments["built"] = stash.add_built(built)
+        if unverified is not None:
+            build, way, subject = unverified
+            arguments["check"] = build, way, stash.add_subject(subject)
+        stash.write(folder)
+        arguments["files"] = stash.digests
+
+    name = digest(key.fingerprint, origin.source, origin.request)
+    if detour := built.notes.get(DETOUR):  # This job takes over from one that failed its check.
+        jobs.forget_failure(call.cache.store, name)
+        name = digest(name, detour)
+    return Job(name, key.name, f"{__name__}:store", arguments, write, origin.source)
+
+
+def store(
+    call: Call,
+    folder: Path,
+    *,
+    engine: Mapping[str, Any],
+    key: list[Any],
+    origin: list[Any],
+    built: Mapping[str, Any],
+    files: Mapping[str, str],
+    check: list[Any] | None = None,
+) -> None:
+    scratch = call.scratch.new_folder()
+    unstash(folder, files, scratch)
+    source, request, main, external = origin
+    made_from = Origin(source, request, main, tuple(external), (scratch / "details").read_bytes())
+    parts = same_engine(**engine), read_built(scratch, **built)
+    recipe = _Compiled(call, Key(*key), made_from, *parts)
+    if check is not None:
+        build, way, subject = check
+        recipe.check(partial(read_subject, scratch, *subject), Failed(call, build), Way(*way))
+    # It takes no lease, as those who hold one are compiling for want of this entry.
+    call.put(recipe, recipe.make(call.scratch.new_folder))
+
+
+@dataclass
+class _Compiled(Recipe[None]):
+    call: Call
+    stored_as: Key
+    made_from: Origin
+    engine: Engine
+    built: Built
+    prepacked: dict[str, Binary | None] = field(default_factory=dict)
+    kind = "model"
+
+    def check(self, subject: Callable[[], Subject], failed: Failed, way: Way) -> None:
+        root = self.built.root
+        with Check(self.engine, root, [one.accepts for one in root.sub_models], subject) as check:
+            verdict = check.verdict(self.built, self.call.scratch.new_folder)
+        if verdict.difference:
+            failed.add(way, verdict.difference)
+            failed.remember()
+            raise CacheFault(f"{failed}; the next build takes a more conservative way")
+        self.built.note(verdict)
+
+    def key(self) -> Key:
+        return self.stored_as
+
+    def origin(self) -> Origin:
+        return self.made_from
+
+    def load(self, stored: Stored) -> None:
+        return None
+
+    def make(self, scratch: Callable[[], Path]) -> Made[None]:
+        return Made(None, partial(put_built, self.built, self.engine, scratch, self.prepacked))
+
+    def settle(self, stored: Stored) -> None:
+        new_folder = self.call.scratch.new_folder
+        keep_prepacked(stored.store, stored.entry, self.engine, new_folder, self.prepacked)

@@ -1,0 +1,88 @@
+"""Tells whether a fault of release 1's can have made one of its models' entries wrong."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from buildcache.cache import Stored
+from buildcache.digests import digest, digest_bytes
+from buildcache.disk import map_for_engine
+from buildcache.errors import CacheFault
+from buildcache.formats.root import bounds, decode_root
+from buildcache.formats.root_pb2 import RootModel, SubModel
+from buildcache.kernels.stored import binary_of, faulty_export
+from buildcache.store import Entry, Store
+
+# In a serialised graph: a quantising operator, or a tensor of uint8, float16 or bfloat16.
+_LOW_PRECISION = re.compile(rb"uantizeLinear|\x10[\x02\x0a\x10]\x42")
+_SHAPE_OPERATOR = b"\x22\x05Shape"
+
+
+def known_fault(store: Store, entry: Entry) -> str | None:
+    """A remote's entry is judged once it has been fetched."""
+    if entry.notes or not (_is_openvino(entry) or _may_be_rewritten(entry)):
+        return None
+    if store.entry(entry.fingerprint) != entry:
+        return None
+    rows = store.kernels_of(entry).values()
+    memo = f"release1:{digest(entry.blobs, [(row.code, row.data) for row in rows])}"
+    if (fault := store.recall(memo)) is None:
+        fault = next(_faults(Stored(store, entry)), "")
+        store.remember(memo, fault)
+    return f"release 1 built it, and {fault}" if fault else None
+
+
+def refusals(store: Store, entry: Entry) -> list[str]:
+    fault = known_fault(store, entry)
+    return [f"known fault: {fault}"] if fault else []
+
+
+def _is_openvino(entry: Entry) -> bool:
+    return entry.parts["engine"].startswith("openvino ")
+
+
+def _may_be_rewritten(entry: Entry) -> bool:
+    options = json.loads(entry.parts["options"])
+    way = options["weights"], options["partition"], options["generalize"]
+    shapes = entry.parts["shapes"], entry.parts["variables"]
+    return way != ("baked", "whole", False) or any(map(json.loads, shapes))
+
+
+def _faults(stored: Stored) -> Iterator[str]:
+    store, entry, _ = stored
+    for row in store.kernels_of(entry).values() if _is_openvino(entry) else ():
+        if fault := faulty_export(binary_of(row, store.read, store.unpacked)):
+            yield fault
+    root = decode_root(stored.read("root"))
+    if _holds_other_weights(stored, root):
+        yield "its external data changed while it was being stored"
+    if any(_is_worth_parsing(root, one) for one in root.sub_models):
+        from buildcache.compiler.release_1 import faults
+
+        yield from faults(root)
+
+
+def _holds_other_weights(stored: Stored, root: RootModel) -> bool:
+    """External data was mapped, so it could change between being hashed and being stored."""
+    store, entry, _ = stored
+    if "weights" not in entry.blobs:
+        return False
+    if not any(one.external for one in store.gather([entry.fingerprint], sources=False).bindings):
+        return False
+    try:
+        segment = memoryview(map_for_engine(stored.file("weights")))
+    except (OSError, ValueError) as error:
+        raise CacheFault(f"cannot map the weights: {error}") from error
+    return any(digest_bytes(segment[w.offset :][: w.size]) != w.digest for w in root.segment)
+
+
+def _is_worth_parsing(root: RootModel, sub_model: SubModel) -> bool:
+    """Spares most hits the graph library: an uncut graph's faults each need something rare."""
+    if root.partition != "whole":
+        return True
+    geared = [*map(bounds, sub_model.accepts)] != [bounds(port.type) for port in root.inputs]
+    if geared and any(port.has_default for port in root.inputs):
+        return True
+    if geared and root.engine == "onnxruntime" and _SHAPE_OPERATOR in sub_model.graph:
+        return True
+    return (geared or root.weights_mode == "bound") and bool(_LOW_PRECISION.search(sub_model.graph))

@@ -1,0 +1,188 @@
+"""Builds sub-models in the first way that passes the check, or else on the plain engine."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from buildcache import ir
+from buildcache.cache import Call
+from buildcache.checking.comparison import Verdict
+from buildcache.compiler.gears import declared_shapes
+from buildcache.compiler.handing_over import WeightFiles, hand_over
+from buildcache.compiler.plan import Plan
+from buildcache.engines import Engine, Kernel, ReadMode
+from buildcache.errors import CacheMiss, EngineError
+from buildcache.formats.root_pb2 import Argument, RootModel, SubModel, Task, Type
+from buildcache.frontends.onnx.builder import Builder
+from buildcache.frontends.onnx.check import Check, Subject, traits
+from buildcache.frontends.onnx.linking import PlainKernel, load_kernels
+from buildcache.frontends.onnx.sides import Reference
+from buildcache.frontends.onnx.storing import Built
+from buildcache.frontends.onnx.ways import Failed, Way, is_faithful, ways_from
+from buildcache.ir.toolkit import without_weights
+
+T = TypeVar("T")
+Link = Callable[[Built, Mapping[str, Kernel]], T]
+
+
+@dataclass
+class Trying:
+    call: Call
+    engine: Engine
+    name: str
+    root: RootModel
+    """Each way starts from a copy of it."""
+    model: ir.Model
+    accepts: Sequence[Sequence[Type]]
+    """The input types of each sub-model to add."""
+    failed: Failed
+    new_builder: Callable[[RootModel], Builder]
+    files: WeightFiles | None = None
+    gears: bool = False
+    """Whether the types are gears, which want kernels of their own."""
+    may_defer: bool = False
+    """Whether the check may be left to a job, where the caller has no need of the export."""
+
+    # What came of it.
+    built: Built | None = None
+    """None if there is nothing to store."""
+    unverified: Way | None = None
+    """The way that it was built in, if its check is left to the job."""
+    compiled: int = 0
+    reused: int = 0
+    plain_seconds: float | None = None
+    _subject: Subject | None = None
+    _unexported: list[Kernel] = field(default_factory=list)
+
+    def first_sound(self, link: Link[T]) -> T:
+        asked = Way(self.root.weights_mode, self.root.partition)
+        geared = any(list(types) != declared_shapes(self.root) for types in self.accepts)
+        with Check(self.engine, self.root, self.accepts, self.subject) as check:
+            for way in ways_from(asked, self.engine, geared=geared):
+                if way in self.failed:
+                    continue
+                try:
+                    result = self._attempt(way, check, link)
+                except EngineError as error:
+                    if way == asked:
+                        raise
+                    result = Verdict(f"does not compile ({error})")
+                if not isinstance(result, Verdict):
+                    self.failed.conclude(self.name, way)
+                    return result
+                self.failed.add(way, result.difference)
+        if self.call.compile == "never":
+            raise CacheMiss(f"compiling is forbidden, and nothing is stored ({self.failed.reason})")
+        result = self._plainly(link)
+        self.failed.conclude(self.name, None)
+        return result
+
+    def subject(self) -> Subject:
+        self._subject = self._subject or _subject(
+            self.model, self.engine, self.files, self.call.scratch.new_folder
+        )
+        return self._subject
+
+    def _attempt(self, way: Way, check: Check, link: Link[T]) -> T | Verdict:
+        engine, call = self.engine, self.call
+        doubted = bool(self.failed.differences) or not is_faithful(engine)
+
+        def before_compile(plan: Plan) -> None:
+            if self.may_defer and not plan.rewrites and not self.failed.differences:
+                engine.on_compiled = self._unexported.append if doubted else None
+            elif doubted or plan.rewrites:
+                check.start()
+
+        builder = self.new_builder(self._root_for(way))
+        builder.before_compile = before_compile
+        try:
+            self._add_sub_models(builder, way)
+        finally:
+            engine.on_compiled = None
+        self.compiled += builder.compiled
+        built, verdict = Built.of(builder), None
+        kernels: Mapping[str, Kernel] | None = None
+        if len(self._unexported) == len(builder.kernels) == 1 and not builder.rewritten:
+            kernels, self.unverified = dict.fromkeys(builder.kernels, self._unexported.pop()), way
+        elif (builder.compiled and (doubted or builder.rewritten)) or (
+            builder.reused_release_1 and call.compile != "never"
+        ):
+            call.cache.progress("Checking")
+            if (verdict := check.verdict(built, call.scratch.new_folder)).difference:
+                return verdict
+        call.cache.progress("Loading")
+        try:
+            result = link(built, kernels or load_kernels(engine, built.binaries))
+        except EngineError as error:
+            if doubted and builder.compiled:
+                self.unverified = None
+                return Verdict(f"does not load ({error})")
+            builder.compile_unsaved(error)
+            self.compiled = builder.compiled
+            result = link(built, load_kernels(engine, builder.binaries))
+        if not self.unverified:
+            builder.remember_kernels()
+        built.note(verdict, f"{self.failed}; so it has {way}" if self.failed.differences else "")
+        self.built, self.reused = built if builder.storable else None, builder.reused
+        self.plain_seconds = None if builder.reused else builder.compile_seconds
+        return result
+
+    def _root_for(self, way: Way) -> RootModel:
+        root = RootModel.FromString(self.root.SerializeToString())
+        root.weights_mode, root.partition = way.weights, way.partition
+        return root
+
+    def _add_sub_models(self, builder: Builder, way: Way) -> None:
+        root = builder.root
+        for types in self.accepts:
+            shown = types if way.narrows else declared_shapes(root)
+            sub_model = builder.sub_model(self.model, shown, gear=self.gears)
+            del sub_model.accepts[:]
+            sub_model.accepts.extend(types)
+            root.sub_models.append(sub_model)
+        if root.generalizable_graph:  # Later shapes are compiled without the source.
+            weights, placed = self.model.graph.initializers, {one.digest for one in root.segment}
+            for name in sorted(one.name for one in root.source_weights if one.digest not in placed):
+                if name in weights and weights[name].dtype is not ir.DataType.STRING:
+                    builder.segment.place(weights[name])
+
+    def _plainly(self, link: Link[T]) -> T:
+        """One task, so that gears and variables are as they would be."""
+        started, root = time.perf_counter(), self._root_for(Way("baked", "whole"))
+        kernel = PlainKernel(self.subject().reference.launch_on(self.engine))
+        self.compiled, self.plain_seconds = self.compiled + 1, time.perf_counter() - started
+        inputs = [Argument(segment=Argument.INPUTS, symbol=n) for n in range(len(root.inputs))]
+        for symbol, one in enumerate(root.variables):
+            inputs[one.input] = Argument(segment=Argument.VARIABLES, symbol=symbol, type=one.type)
+        for argument in inputs:
+            argument.read_mode = ReadMode.READ_LAST
+        outputs = [Argument(segment=Argument.OUTPUTS, symbol=n) for n in range(len(root.outputs))]
+        task = Task(inputs=inputs, outputs=outputs)
+        served = [declared_shapes(root)] if root.generalizable_graph else self.accepts
+        root.sub_models.extend(SubModel(accepts=types, tasks=[task]) for types in served)
+        for unused in ("generalizable_graph", "segment", "segment_size"):
+            root.ClearField(unused)
+        return link(Built(root, {}, []), {task.kernel: kernel})
+
+
+def _subject(
+    model: ir.Model, engine: Engine, files: WeightFiles | None, new_folder: Callable[[], Path]
+) -> Subject:
+    def weightless() -> bytes:
+        return without_weights(model).SerializeToString()
+
+    for name, value in list(model.graph.initializers.items()):
+        if value.const_value is None:  # An entry keeps no bytes of one that nothing uses.
+            del model.graph.initializers[name]
+    reads_files = engine.maps_external_data or type(engine).open_plain is not Engine.open_plain
+    proto, folder = hand_over(model, weightless, files, new_folder, prefer_file=reads_files)
+    graph, nodes = model.graph, ir.find_nodes(model)
+    casts = (node.attributes.get("to") for node in nodes if node.op_type == "Cast")
+    dtypes: set[object] = {value.dtype for value in (*graph.inputs, *graph.initializers.values())}
+    dtypes |= {to.value for to in casts if to is not None and isinstance(to.value, int)}
+    halves = {one.name.lower() for one in ir.DataType if one in dtypes}
+    names = [str(value.name) for value in graph.inputs]
+    reference = Reference(proto.SerializeToString(), folder, names)
+    return Subject(reference, *traits([node.op_type for node in nodes], halves))

@@ -1,0 +1,82 @@
+"""The ways to build a model, from the one asked for to the most conservative, and which failed."""
+
+import json
+from typing import NamedTuple
+
+from buildcache.cache import Call
+from buildcache.engines import Engine
+
+
+class Way(NamedTuple):
+    weights: str
+    partition: str
+    narrows: bool = True
+    """Whether a gear's kernel is compiled for its shapes, and not for the declared ones."""
+
+    def __str__(self) -> str:
+        cut = "the whole graph" if self.partition == "whole" else self.partition
+        return f"{self.weights} weights and {cut}{'' if self.narrows else ' at any shape'}"
+
+
+def is_faithful(engine: Engine) -> bool:
+    """Another package's engine does not inherit the promise, as it may export in its own way."""
+    kind = type(engine)
+    promised = kind.__module__.startswith("buildcache.") or "exports_faithfully" in vars(kind)
+    return promised and engine.exports_faithfully
+
+
+def ways_from(asked: Way, engine: Engine, *, geared: bool) -> list[Way]:
+    ways = [asked, Way("baked", "whole")]
+    if not is_faithful(engine):  # An export then holds no weights, and fewer fusions.
+        ways.append(Way("bound", "whole"))
+    if geared:
+        ways.append(Way("baked", "whole", narrows=False))
+    return list(dict.fromkeys(ways))
+
+
+class Failed:
+    """The ways that gave a wrong kernel for one build, which the cache remembers."""
+
+    def __init__(self, call: Call, build: str) -> None:
+        self._call, self.build, self._memo = call, build, f"way:{build}"
+        recalls = call.faults.may_read and call.compile != "always"
+        known = json.loads((recalls and call.cache.store.recall(self._memo)) or "{}")
+        self.differences: dict[str, str] = known.get("differences", {})
+        self.all: bool = known.get("all", False)
+        """Whether no way is left but the plain engine."""
+        self._known = len(self.differences)
+
+    def __contains__(self, way: Way) -> bool:
+        return str(way) in self.differences
+
+    def __str__(self) -> str:
+        return "".join(f"with {way}, it {what}" for way, what in [*self.differences.items()][:1])
+
+    @property
+    def reason(self) -> str:
+        return f"check: {self}, and no other way passed"
+
+    def add(self, way: Way, difference: str) -> None:
+        self.differences[str(way)] = difference
+
+    def remember(self) -> None:
+        if self._call.faults.may_write:
+            known = {"differences": self.differences, "all": self.all}
+            self._call.cache.store.remember(self._memo, json.dumps(known))
+
+    def conclude(self, name: str, way: Way | None) -> None:
+        """`way` passed, or none did. Only the call that found a fault speaks of it."""
+        call, self.all = self._call, way is None
+        if self.all:
+            call.report.reasons.append(self.reason)
+        if len(self.differences) > self._known:
+            self.remember()
+            found = f"what was compiled for {name} failed its check: {self}"
+            if way is None:
+                call.faults.note(f"{found}; it runs on the plain engine, and is not cached")
+            else:
+                call.cache.warn(f"{found}; it is built with {way} instead")
+        elif self.all and call.pin:
+            call.faults.note(self.reason)
+        elif call.compile == "always" and call.faults.may_write:
+            call.cache.store.forget(self._memo)

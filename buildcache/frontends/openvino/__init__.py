@@ -1,0 +1,1 @@
+"""What a program compiles through OpenVINO's own API. An entry is the compiled model, exported."""

@@ -1,0 +1,85 @@
+"""Compiles and exports a model, and holds the export to plain OpenVINO in another process."""
+
+import io
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from buildcache.checking.comparison import Comparison
+from buildcache.checking.serving import Run
+from buildcache.engines.arrays import map_copy_on_write
+from buildcache.engines.native import decimal_points
+from buildcache.engines.openvino_compiler import keep_sequence_transposes
+from buildcache.engines.openvino_export import weight_spans, with_full_rotary_tables
+from buildcache.engines.openvino_library import api_and_core, failure, library
+from buildcache.engines.openvino_running import OpenVinoKernel, dtype_of
+from buildcache.errors import EngineError
+from buildcache.formats.root import UNLIMITED
+from buildcache.formats.root_pb2 import Dimension, Port, Type
+from buildcache.frontends.openvino.request import Compile
+from buildcache.spans import Span
+
+
+class Exported(NamedTuple):
+    path: Path
+    tensors: Sequence[Span]
+    notes: Mapping[str, str]
+    compile_seconds: float
+
+
+@decimal_points()
+def export(wanted: Compile, path: Path) -> Exported:
+    """Raises EngineError if there is no export that is right."""
+    (api, core), started = api_and_core(), time.perf_counter()
+    try:
+        model = core.read_model(str(Path(wanted.folder, wanted.files[0])))
+        ports = [_port(str(place), one) for place, one in enumerate(model.inputs)]
+        with Comparison([ports], partial(_open_plain, wanted)) as comparison:
+            keep_sequence_transposes(api, model)
+            compiled = core.compile_model(model, wanted.device, dict(wanted.properties))
+            seconds, stream = time.perf_counter() - started, io.BytesIO()
+            compiled.export_model(stream)
+            path.write_bytes(blob := with_full_rotary_tables(stream.getvalue()))
+            verdict = comparison.verdict(partial(_open_export, wanted, path))
+        if verdict.unchecked:  # It must at least load.
+            _open_export(wanted, path)
+    except RuntimeError as error:
+        raise failure("export it", error) from None
+    if verdict.difference:
+        raise EngineError(f"its export {verdict.difference}")
+    checked = f"unchecked: {verdict.unchecked}" if verdict.unchecked else "passed"
+    return Exported(path, weight_spans(blob), {"check": checked}, seconds)
+
+
+def _port(name: str, port: Any) -> Port:
+    shape, known = port.partial_shape, port.partial_shape.rank.is_static
+    sizes = [
+        Dimension(low=size.min_length, high=UNLIMITED if size.max_length < 0 else size.max_length)
+        for size in (shape if known else ())
+    ]
+    dtype = dtype_of(port.element_type).name
+    return Port(name=name, type=Type(dtype=dtype, shape=sizes, unknown_rank=not known))
+
+
+def _open_plain(wanted: Compile) -> Run:
+    source = str(Path(wanted.folder, wanted.files[0]))
+    return _runner(library().core.compile_model(source, wanted.asked, dict(wanted.properties)))
+
+
+def _open_export(wanted: Compile, path: Path) -> Run:
+    blob = map_copy_on_write(path)
+    tensor = library().api.Tensor(blob, True)
+    return _runner(
+        library().core.import_model(tensor, wanted.device, dict(wanted.properties)), blob
+    )
+
+
+def _runner(compiled: Any, blob: Any = None) -> Run:
+    def run(given: dict[str, Any]) -> list[Any]:
+        """Each run has a request of its own, since a model may keep state."""
+        launch = OpenVinoKernel(library().api, compiled, blob).link([], [])
+        return list(launch(list(given.values()), [None] * len(compiled.outputs)))
+
+    return run

@@ -1,0 +1,110 @@
+"""A model's files and the properties of its compile, as a recipe for a caller and for a worker."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from buildcache.cache import Call, Contents, Job, Key, Made, Recipe, Stored
+from buildcache.cache.explaining import json_part
+from buildcache.engines.openvino import OpenVino
+from buildcache.engines.openvino_library import failure
+from buildcache.errors import CacheFault, EngineError
+from buildcache.frontends.hosted import Plainly
+from buildcache.frontends.openvino.request import Compile, content_of
+from buildcache.kernels.machine import machine_parts
+
+if TYPE_CHECKING:
+    from buildcache.store.writer import Writer
+
+
+@dataclass
+class Compiling(Recipe[Any]):
+    call: Call
+    wanted: Compile
+    imported: Callable[[Path], Any]
+    """Loads an export."""
+    plainly: Plainly[Any]
+    write: Callable[[Path], object] | None = None
+    """Puts the files into a folder, for a model that is not in the user's."""
+    engine: OpenVino = field(init=False)
+    kind = "openvino"
+
+    def __post_init__(self) -> None:
+        self.engine = OpenVino({**self.wanted.properties, "device": self.wanted.device})
+
+    def key(self) -> Key:
+        options = json_part(self.engine.options_elsewhere())
+        parts = {**machine_parts(self.engine), "structure": self.wanted.content, "options": options}
+        return Key(self.kind, self.wanted.name, parts)
+
+    def load(self, stored: Stored) -> Any:
+        try:
+            return self.imported(stored.file("export"))
+        except RuntimeError as error:
+            raise CacheFault(str(failure("load a stored model", error))) from None
+
+    def shortcut(self) -> Made[Any] | None:
+        call = self.call
+        failed = call.compile != "always" and call.cache.store.recall(self._memo)
+        if call.stores and call.compile != "background" and not failed:
+            return None
+        compiled, job = self.plainly(), self._job() if call.stores and not failed else None
+        return Made(compiled, job=job, plain_seconds=self.plainly.seconds)
+
+    def make(self, scratch: Callable[[], Path]) -> Made[Any]:
+        from buildcache.frontends.openvino.exporting import export
+
+        # What is hashed, compiled and checked must be the same bytes.
+        (self.write or self.copy_to)(folder := scratch())
+        wanted = self.wanted._replace(folder=str(folder))
+        if self.write is None and content_of(folder, wanted.files) != wanted.content:
+            return Made(self.plainly())
+        try:
+            exported = export(wanted, scratch() / "data")
+        except EngineError as error:
+            compiled = self.plainly()  # raises if the model itself is at fault
+            self.call.cache.store.remember(self._memo, str(error))
+            self.call.cache.warn(f"{wanted.name} is not cached: {error}")
+            return Made(compiled)
+
+        def put(writer: Writer) -> Contents:
+            blob = writer.put_file(exported.path, exported.tensors)
+            writer.keep_unpacked(blob, exported.path)
+            return Contents({"export": blob}, notes=exported.notes)
+
+        return Made(self.imported(exported.path), put, plain_seconds=exported.compile_seconds)
+
+    @property
+    def _memo(self) -> str:
+        return f"openvino:{self.key().fingerprint}"
+
+    def copy_to(self, folder: Path) -> None:
+        for name in self.wanted.files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(Path(self.wanted.folder, name), folder / name)
+
+    def _job(self) -> Job:
+        key, wanted = self.key(), self.wanted._replace(properties=self._keyed())
+        arguments = {"wanted": wanted, "fingerprint": key.fingerprint}
+        job = Job(key.fingerprint, key.name, f"{__name__}:build", arguments)
+        return job._replace(write=self.write) if self.write else job
+
+    def _keyed(self) -> dict[str, str]:
+        return {n: text for n, text in self.engine.options_elsewhere().items() if n != "device"}
+
+
+def build(call: Call, folder: Path, *, wanted: Sequence[Any], fingerprint: str) -> None:
+    """In a worker, which has no use for the compiled model."""
+    given = Compile(*wanted)
+    here = given._replace(folder=given.folder or str(folder))
+    recipe = Compiling(call, here, lambda _path: True, Plainly(lambda: True))
+    if not given.folder:  # The job's own files cannot have changed.
+        recipe.write = recipe.copy_to
+    if recipe.key().fingerprint != fingerprint:
+        raise EngineError("the worker's engine or machine is not the one that its caller had")
+    if all(Path(here.folder, name).is_file() for name in here.files):
+        call.obtain(recipe)

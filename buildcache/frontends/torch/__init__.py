@@ -1,0 +1,1 @@
+"""PyTorch callables: recorded, compiled by AOTInductor, and checked at each call."""

@@ -1,0 +1,348 @@
+"""Every private name of torch that we use. Tested with torch 2.13 and 2.14.
+
+Importing this module fails on a torch that lacks what a hit needs. What only a miss needs is
+imported where it is used, since Dynamo and Inductor take seconds to import.
+"""
+
+import functools
+import importlib
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from buildcache.forking import between_forks, once
+from buildcache.patching import Patches
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_C: Any = torch._C
+_MODULE: Any = torch.nn.modules.module
+_FRAMES = _C._dynamo.eval_frame
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_FUNCTION_MODES, _FUNCTION_MODE_AT = _C._len_torch_function_stack, _C._get_function_stack_at
+_DISPATCH_MODES, _TRANSFORMS = _C._len_torch_dispatch_stack, _C._are_functorch_transforms_active
+_GLOBAL_HOOKS = (_MODULE._global_forward_hooks, _MODULE._global_forward_pre_hooks)
+_CPU_RUNNER = _C._aoti.AOTIModelContainerRunnerCpu
+_IS_COMPILING = torch.compiler.is_compiling
+_PLAIN_CODE = _IS_COMPILING.__code__
+_NEEDED = (
+    torch.compiler._is_compiling_flag,
+    TorchDispatchMode._should_skip_dynamo,
+    torch._ops.OpOverload,
+    _FRAMES.set_code_exec_strategy,
+    _FRAMES._FrameExecStrategy,
+    torch.autograd.forward_ad._current_level,
+    torch.Tensor._cdata,
+)
+
+MEMBERS = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module keeps those of its attributes."""
+reserve_identity: Callable[[torch.Tensor], object] = _C._WeakTensorRef
+"""While its result lives, no other tensor gets this one's identity. It keeps no memory alive."""
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+no_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
+no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
+
+
+class DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # To skip Dynamo, torch imports it.
+
+    def ignore_compile_internals(self) -> bool:  # type: ignore[override]
+        """Dynamo asks before it gives up on a function, which it would then do for good."""
+        asker = sys._getframe(1).f_code.co_name
+        if asker == "any_torch_dispatch_mode_on_stack":
+            self.meet_dynamo()
+            return True
+        return False
+
+    def meet_dynamo(self) -> None:
+        """The call has entered code that torch.compile wraps."""
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """A recorded model may use torch.compile, which would otherwise compile the recorder."""
+    skip = _FRAMES._FrameAction.SKIP
+    _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))
+    return function
+
+
+class Operator(NamedTuple):
+    name: str
+    parameters: tuple[str, ...]
+    written: tuple[str, ...]
+    is_view: bool
+    decompose: Callable[..., Any] | None
+    """For an operator that is nothing but calls to others."""
+
+
+@functools.cache
+def describe_operator(function: Any) -> Operator:
+    name = function.name()
+    if not isinstance(function, torch._ops.OpOverload):
+        return Operator(f"higher_order.{name}", (), (), False, None)
+    arguments = function._schema.arguments
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    composite = _C._dispatch_has_kernel(name) and has(_COMPOSITE) and not has("CPU")
+    return Operator(
+        str(function),
+        tuple(one.name for one in arguments),
+        tuple(one.name for one in arguments if one.alias_info and one.alias_info.is_write),
+        function.is_view,
+        functools.partial(function._op_dk, _COMPOSITE) if composite else None,
+    )
+
+
+def identity(tensor: torch.Tensor) -> int:
+    return tensor._cdata
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def forward_hooks(modules: Sequence[torch.nn.Module]) -> list[Mapping[int, Any]]:
+    own = [hooks for one in modules for hooks in (one._forward_hooks, one._forward_pre_hooks)]
+    return [*own, *_GLOBAL_HOOKS] if modules else []
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def default_device() -> object:
+    """The innermost mode's device. `is_intercepted` says whether modes do more than set one."""
+    count = _FUNCTION_MODES()
+    return _FUNCTION_MODE_AT(count - 1).device if count else None
+
+
+def is_intercepted() -> bool:
+    """Whether something else, such as vmap or a tracer, must see each operator of this call."""
+    modes = _FUNCTION_MODES()
+    return bool(
+        _DISPATCH_MODES()
+        or _TRANSFORMS()
+        or torch.autograd.forward_ad._current_level >= 0
+        or _C._is_tracing()
+        or (modes and any(_is_other_mode(_FUNCTION_MODE_AT(at)) for at in range(modes)))
+    )
+
+
+def _is_other_mode(mode: object) -> bool:
+    return type(mode).__name__ != "DeviceContext"
+
+
+_askers: dict[int, set[str]] = {}
+
+
+def _answer() -> bool:
+    askers = _askers.get(threading.get_ident())
+    if askers is None:
+        return torch.compiler._is_compiling_flag
+    askers.add(sys._getframe(2).f_code.co_qualname)
+    return True
+
+
+def _is_compiling() -> bool:
+    return _buildcache_answer()  # type: ignore[name-defined,no-any-return]  # noqa: F821
+
+
+@contextmanager
+def compiling_on_this_thread(askers: set[str]) -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true for this thread alone, and note who asks.
+
+    torch's flag is one for the whole process, and callers import the function by name. So the
+    function's code is swapped for as long as any thread records.
+    """
+    with between_forks:
+        _askers[threading.get_ident()] = askers
+        _IS_COMPILING.__globals__["_buildcache_answer"] = _answer
+        _IS_COMPILING.__code__ = _is_compiling.__code__
+    try:
+        yield
+    finally:
+        with between_forks:
+            del _askers[threading.get_ident()]
+            if not _askers:
+                _IS_COMPILING.__code__ = _PLAIN_CODE
+
+
+def load_library(path: str, device: str) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    if device == "cpu":
+        return _CPU_RUNNER(path, 1).run  # type: ignore[no-any-return]
+    return _C._aoti.AOTIModelContainerRunnerCuda(path, 1, device).run  # type: ignore[no-any-return]
+
+
+class Symbols:
+    """Makes tensors that have sizes but no values, and gathers what code assumes of those sizes."""
+
+    def __init__(self) -> None:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self._shapes = ShapeEnv(duck_shape=False)
+        self._mode = FakeTensorMode(
+            shape_env=self._shapes, allow_non_fake_inputs=True, static_shapes=True
+        )
+
+    def size(self, example: int) -> torch.SymInt:
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = ConstantSource(f"size{len(self._shapes.var_to_range)}")
+        symbol = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+        return self._shapes.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
+
+    @contextmanager
+    def faking(self) -> Iterator[None]:
+        from torch._dispatch.python import enable_python_dispatcher
+
+        with enable_python_dispatcher(), self._mode:
+            yield
+
+    def formula(self, size: Any) -> Any:
+        """The sympy expression of a symbolic number, as far as it is known by now."""
+        return self._shapes.replace(size.node.expr)
+
+    def assumptions(self, *, settled: bool = False) -> list[Any]:
+        """If `settled`, in terms of the sizes that have not turned out to follow from others."""
+        guards = [guard.expr for guard in self._shapes.guards]
+        return list(map(self._shapes.replace, guards)) if settled else guards
+
+
+def declared_range(dimension: Any) -> tuple[int, int | None] | None:
+    """The bounds of what `torch.export` takes for one dimension, or None if it is static."""
+    if dimension is None or isinstance(dimension, int):
+        return None
+    if isinstance(dimension, torch.export.dynamic_shapes._DimHint):
+        if dimension.type.name == "STATIC":
+            return None
+    elif not isinstance(dimension, torch.export.Dim):
+        raise TypeError(f"{dimension!r} is not a Dim")
+    low, high = dimension.min or 0, dimension.max
+    return int(low), int(high) if high is not None and high < sys.maxsize - 1 else None
+
+
+def compile_library(
+    function: Callable[..., Sequence[torch.Tensor]],
+    inputs: Sequence[torch.Tensor],
+    options: Mapping[str, Any],
+    vectors: str | None,
+) -> Path:
+    """Run AOTInductor. It changes this process for good, so only a process of its own may."""
+    from torch._inductor import aot_compile, cpu_vec_isa
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if vectors is not None:
+        # Left alone, it compiles and runs a probe for each extension, and then uses them all.
+        known = {"avx512": [cpu_vec_isa.VecAVX512()], "avx2": [cpu_vec_isa.VecAVX2()]}
+        cpu_vec_isa.valid_vec_isa_list = lambda: known.get(vectors, [])  # type: ignore[assignment]
+        cpu_vec_isa.VecAVX512.__bool__ = cpu_vec_isa.VecAVX2.__bool__ = lambda _: True  # type: ignore[method-assign,assignment]
+    with torch.no_grad():
+        graph = make_fx(function, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*inputs)
+        return Path(aot_compile(graph, tuple(inputs), options=dict(options)))  # type: ignore[arg-type]
+
+
+def unknown_options(options: Mapping[str, Any]) -> list[str]:
+    from torch._inductor import config
+
+    return sorted(options.keys() - config.get_config_copy().keys())
+
+
+def is_toolchain_error(error: BaseException) -> bool:
+    from torch._inductor.exc import CppCompileError
+
+    cause = getattr(error, "inner_exception", error)
+    return isinstance(cause, CppCompileError | OSError | MemoryError | subprocess.SubprocessError)
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    """Whether torch.compile failed, as opposed to the code that it ran."""
+    errors = sys.modules.get("torch._dynamo.exc")
+    return errors is not None and isinstance(error, errors.TorchDynamoException)
+
+
+_true_to_eager = ContextVar("true_to_eager", default=False)
+
+
+@contextmanager
+def true_to_eager() -> Iterator[None]:
+    """By default, torch.compile ignores a hook that is added after it has compiled."""
+    from torch._dynamo import config
+
+    _leave_random_to_python()
+    token = _true_to_eager.set(True)
+    try:
+        with config.patch(skip_nnmodule_hook_guards=False):
+            yield
+    finally:
+        _true_to_eager.reset(token)
+
+
+@once
+def _leave_random_to_python() -> Patches:
+    """Dynamo's own `random` repeats draws, drops seeds, and has a float64 read as a float32."""
+    from torch._dynamo import exc
+    from torch._dynamo.variables import misc, user_defined
+
+    def is_supported(original: Callable[[Any], bool], value: Any) -> bool:
+        return not _true_to_eager.get() and original(value)
+
+    def construct(original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        if _true_to_eager.get():
+            raise exc.Unsupported("random.Random is left to Python")  # Breaks the graph.
+        original(*arguments, **keywords)
+
+    patches = Patches()
+    with suppress(AttributeError):
+        patches.wrap(misc.RandomVariable, "__init__", construct)
+        patches.wrap(user_defined.UserDefinedObjectVariable, "is_supported_random", is_supported)
+        patches.wrap(misc.RandomVariable, "is_supported_random_obj", is_supported)
+    return patches
+
+
+def cache_seams() -> dict[str, tuple[Any, str, str]]:
+    """Where torch.compile meets its own caches: each owner, function and first parameters."""
+    inductor = importlib.import_module("torch._inductor.compile_fx")
+    code = importlib.import_module("torch._inductor.codecache")
+    autograd = importlib.import_module("torch._functorch._aot_autograd.autograd_cache")
+    listing, loading = "cls local remote_cache key", "cls main_code device_type submit_fn"
+    return {
+        "compile": (inductor, "_compile_fx_inner", "gm example_inputs"),
+        "candidates": (code.GuardedCache, "iterate_over_candidates", listing),
+        "store_graph": (code.FxGraphCache, "_write_to_local_cache", "key content"),
+        "store_autograd": (autograd.AOTAutogradCache, "_write_to_local_cache", "key content"),
+        "load": (code.CppCodeCache, "load_async", loading),
+        "write_source": (code.PyCodeCache, "write", "cls source_code"),
+        "restore_source": (inductor.CompiledFxGraph, "write_to_disk", "self"),
+    }
+
+
+def inductor_settings() -> Any:
+    return importlib.import_module("torch._inductor.config")
+
+
+def inductor_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def open_built_library(code_cache: Any, path: Path, name: str) -> Any:
+    return code_cache._load_library(str(path), name)

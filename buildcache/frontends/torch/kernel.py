@@ -1,0 +1,129 @@
+"""Loads a compiled program and launches it. This needs no compiler, Dynamo or Inductor."""
+
+import functools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from buildcache.disk import file_in_memory
+from buildcache.errors import CacheFault, EngineError
+from buildcache.frontends.torch import formulas, internals
+from buildcache.frontends.torch.formulas import Formula
+from buildcache.frontends.torch.program import Operation, Program, Sizes, Spec
+
+
+class Order(NamedTuple):
+    """What to compile."""
+
+    program: Program
+    examples: Mapping[str, int]
+    """A typical size for each open dimension."""
+    options: Mapping[str, Any]
+
+    def encode(self) -> bytes:
+        return json.dumps(self, separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        try:
+            (inputs, arguments, steps, *rest), examples, options = json.loads(data)
+            steps = [
+                Operation._make([*step[:3], [Spec(*one) for one in step[3]]]) for step in steps
+            ]
+            program = Program([Spec(*one) for one in inputs], arguments, steps, *rest)
+        except (ValueError, TypeError):
+            raise CacheFault("a stored recording is damaged") from None
+        return cls(program, examples, options)
+
+
+class Labelled(NamedTuple):
+    """An order, with names for people."""
+
+    order: Order
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    offsets: Sequence[int] | None = None
+    """Of its weights in a stored segment. With none, they are the caller's live tensors."""
+
+
+class Library(NamedTuple):
+    library: bytes
+    calls: str
+    """AOTInductor's list of the operators that the library calls through torch, if any."""
+    guards: Sequence[Formula]
+    """What the compiler assumed of the open dimensions."""
+
+
+class Kernel:
+    """It checks nothing of its inputs: a wrong one gives wrong values, or ends the process."""
+
+    def __init__(self, order: Order, binary: Library) -> None:
+        self.order, self.program, self.binary = order, order.program, binary
+        self.guards = [*self.program.guards, *binary.guards]
+        self._outputs = len(self.program.outputs)
+        try:
+            self._launch = _load(binary.library, binary.calls, self.program.device())
+        except (RuntimeError, OSError) as error:
+            raise EngineError(f"the kernel does not load: {error}".splitlines()[0]) from None
+
+    def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        # It calls torch's operators, which would otherwise cast again, or track gradients.
+        if torch.is_grad_enabled() or internals.any_autocast():
+            with torch.no_grad(), internals.no_autocast():
+                return self.run(inputs)
+        outputs = self._launch(inputs)
+        if len(outputs) > self._outputs and outputs.pop():
+            raise IndexError("an index is out of range")
+        return outputs
+
+
+def fit(
+    program: Program, guards: Sequence[Formula], shapes: Sequence[Sequence[int]]
+) -> Sizes | None:
+    """The open dimensions' sizes, if arguments of these shapes are among those that it takes.
+
+    Tracing takes an open size to be above 1, and says so in no guard. A 1 is let through here, for
+    the caller to try.
+    """
+    specs = program.inputs[: program.arguments]
+    if [len(spec.shape) for spec in specs] != list(map(len, shapes)):
+        return None
+    sizes = program.sizes_of(shapes)
+    if 0 in sizes.values() or [spec.at(sizes).shape for spec in specs] != list(map(list, shapes)):
+        return None
+    assumed = {name: max(size, 2) for name, size in sizes.items()}
+    try:
+        return sizes if all(formulas.evaluate(guard, assumed) for guard in guards) else None
+    except ZeroDivisionError:
+        return None
+
+
+def conform(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
+    """The same values, with the strides that a kernel was compiled for."""
+    if list(tensor.stride()) == spec.strides:
+        return tensor
+    return spec.empty().copy_(tensor.detach())
+
+
+@functools.cache
+def _load(
+    library: bytes, calls: str, device: str
+) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    """From a private copy of the verified bytes, which nothing can change while they run."""
+    if sys.platform == "linux" and not calls:
+        # This needs no writable folder. It stays open, since the loader knows libraries by path.
+        descriptor = file_in_memory("buildcache-kernel")
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(library)
+        return internals.load_library(f"/proc/self/fd/{descriptor}", device)
+    with tempfile.TemporaryDirectory(prefix="buildcache-") as folder:
+        Path(folder, "kernel.so").write_bytes(library)
+        if calls:
+            Path(folder, "kernel.json").write_text(calls)
+        return internals.load_library(os.path.join(folder, "kernel.so"), device)

@@ -1,0 +1,220 @@
+"""A call as plain data: the operators that it runs on tensors from outside. No weights are in it.
+
+Values are numbered: first the inputs, then each step's results.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from buildcache.digests import digest_bytes
+from buildcache.frontends.torch import formulas, internals
+from buildcache.frontends.torch.formulas import Formula
+
+LITERAL = "aten.lift_fresh.default"
+"""What `torch.tensor([1, 2])` runs. Its argument is stored by value."""
+
+Sizes = Mapping[str, Any]
+
+
+class Spec(NamedTuple):
+    dtype: str
+    shape: Sequence[Formula]
+    strides: Sequence[Formula]
+    device: str
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        return cls(name_of(tensor.dtype), [*tensor.shape], [*tensor.stride()], str(tensor.device))
+
+    def at(self, sizes: Sizes) -> Self:
+        shape, strides = (
+            [formulas.evaluate(one, sizes) for one in part] for part in (self.shape, self.strides)
+        )
+        return self._replace(shape=shape, strides=strides)
+
+    def layout(self) -> list[Formula]:
+        """The strides that matter."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return [] if 0 in self.shape else [stride for size, stride in pairs if size != 1]
+
+    def is_contiguous(self) -> bool:
+        dense = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        return self.layout() == self._replace(strides=dense).layout()
+
+    def empty(self) -> torch.Tensor:
+        dtype = getattr(torch, self.dtype)
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=self.device)
+
+    def __str__(self) -> str:
+        where = "" if self.device == "cpu" else f" on {self.device}"
+        return f"{self.dtype}[{', '.join(map(formulas.text, self.shape))}]{where}"
+
+
+class Operation(NamedTuple):
+    operator: str
+    arguments: dict[str, Any]
+    """By name. Each is JSON, or a dict whose first key says what else it is."""
+    positional: int
+    results: list[Spec]
+
+    def reads(self) -> list[int]:
+        return [one["value"] for one in flat(list(self.arguments.values())) if is_value(one)]
+
+
+class Program(NamedTuple):
+    inputs: list[Spec]
+    arguments: int
+    """How many of the inputs are the call's arguments. The rest are its weights."""
+    steps: list[Operation]
+    outputs: list[int]
+    guards: Sequence[Formula] = ()
+    """What must hold of the open dimensions."""
+
+    def digest(self) -> str:
+        return digest_bytes(json.dumps(self).encode())
+
+    def specs(self) -> list[Spec]:
+        """Those of all values, by number."""
+        return [*self.inputs, *(result for step in self.steps for result in step.results)]
+
+    def device(self) -> str:
+        return next((spec.device for spec in self.specs() if spec.device != "cpu"), "cpu")
+
+    def sizes_of(self, shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
+        """The open dimensions' sizes, given the shapes of the arguments."""
+        pairs = (
+            zip(s.shape, one, strict=False) for s, one in zip(self.inputs, shapes, strict=False)
+        )
+        return {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
+
+    def is_open(self) -> bool:
+        return any(isinstance(size, str) for spec in self.inputs for size in spec.shape)
+
+
+def name_of(constant: torch.dtype | torch.layout | torch.memory_format) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def flat(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from flat(item)
+    else:
+        yield value
+
+
+def is_value(argument: Any) -> bool:
+    return isinstance(argument, dict) and "value" in argument
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The elements in row-major order."""
+    dense = tensor.detach().cpu().contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def operator_named(name: str) -> Any:
+    namespace, packet, overload = name.split(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def _run_step(step: Operation, arguments: dict[str, Any]) -> Any:
+    values = list(arguments.values())
+    keywords = dict(list(arguments.items())[step.positional :])
+    return operator_named(step.operator)(*values[: step.positional], **keywords)
+
+
+def replayer(
+    program: Program, amend: Callable[[Operation, dict[str, Any]], None] | None = None
+) -> Callable[..., list[torch.Tensor]]:
+    """A function for one run of the steps. `amend` may change each step's arguments."""
+    literals = [_literal(step) for step in program.steps if step.operator == LITERAL]
+
+    def replay(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        values, unused = dict(enumerate(inputs)), iter(literals)
+        sizes = program.sizes_of([tensor.shape for tensor in inputs])
+        last_read = {value: step for step in program.steps for value in step.reads()}
+        count = len(inputs)
+        for step in program.steps:
+            if step.operator == LITERAL:
+                arguments = {"self": next(unused)}
+            else:
+                arguments = {k: decode(v, values, sizes) for k, v in step.arguments.items()}
+            if amend:
+                amend(step, arguments)
+            made = (one for one in flat(_run_step(step, arguments)) if torch.is_tensor(one))
+            for result, spec in zip(made, step.results, strict=True):
+                values[count], count = result if sizes else _laid_out(result, spec, step), count + 1
+            for value in set(step.reads()).difference(program.outputs):
+                if last_read[value] is step:
+                    del values[value]
+        return [values[number] for number in program.outputs]
+
+    return replay
+
+
+def encode_constant(value: Any) -> Any:
+    """Raises `TypeError` for what has no encoding."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {"torch": name_of(value)}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return {"size": value}
+    raise TypeError(f"a {type(value).__name__}")
+
+
+def decode(argument: Any, values: Mapping[int, torch.Tensor], sizes: Sizes) -> Any:
+    match argument:
+        case list():
+            return [decode(item, values, sizes) for item in argument]
+        case {"value": number}:
+            return values[number]
+        case {"size": formula}:
+            return formulas.evaluate(formula, sizes)
+        case {"torch": name}:
+            return getattr(torch, name)
+        case {"device": name}:
+            return torch.device(name)
+        case {"complex": parts}:
+            return complex(*parts)
+    return argument
+
+
+def argument_text(argument: Any) -> str:
+    match argument:
+        case list():
+            return f"[{', '.join(map(argument_text, argument))}]"
+        case {"value": number}:
+            return f"value {number}"
+        case {"size": formula}:
+            return formulas.text(formula)
+        case {"literal": data}:
+            return f"bytes {data[:32]}{'…' * (len(data) > 32)}"
+        case dict():
+            return str(*argument.values())
+    return str(argument)
+
+
+def _laid_out(result: torch.Tensor, spec: Spec, step: Operation) -> torch.Tensor:
+    """While it is compiled, an operator may give other strides than it does in eager."""
+    if list(result.shape) != spec.shape or Spec.of(result).layout() == spec.layout():
+        return result
+    operator = internals.describe_operator(operator_named(step.operator))
+    return result if operator.is_view or operator.written else spec.empty().copy_(result)
+
+
+def _literal(step: Operation) -> torch.Tensor:
+    data, [spec] = bytearray.fromhex(step.arguments["self"]["literal"]), step.results
+    if not data:
+        return spec.empty()
+    elements = torch.frombuffer(data, dtype=getattr(torch, spec.dtype))
+    return spec.empty().copy_(elements.view(tuple(spec.shape)))

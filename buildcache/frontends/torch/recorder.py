@@ -1,0 +1,270 @@
+"""The two modes that see a call: one its operators, the other what bypasses them."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from buildcache.frontends.torch import internals
+from buildcache.frontends.torch.internals import Operator
+from buildcache.frontends.torch.program import (
+    LITERAL,
+    Operation,
+    Spec,
+    encode_constant,
+    flat,
+    raw_bytes,
+)
+from buildcache.frontends.torch.refusals import Abandoned, Refusal, Unreplayable
+from buildcache.frontends.torch.watching import is_ordinary
+
+MAX_STEPS = 200_000
+MAX_LITERAL = 1 << 20
+
+# Operators that answer from sizes and types alone, or do nothing to a tensor's values.
+_IGNORED = (
+    *("prim.", "profiler.", "aten.sym_", "aten.is_same_size", "aten._fused_sdp_choice"),
+    "aten.detach_.",
+)
+# Functions that need not pass their tensors to an operator, since they read no values.
+_READ_NO_VALUES = {
+    *("__get__", "__len__", "__hash__", "__repr__", "size", "dim", "ndimension", "numel"),
+    *("nelement", "stride", "dim_order", "element_size", "get_device", "result_type"),
+    *("is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_conj", "is_neg"),
+    *("is_inference", "is_same_size", "type", "type_as", "to", "view_as", "reshape_as"),
+    *("expand_as", "broadcast_tensors", "new", "new_tensor"),
+    "batch_norm",  # For an empty batch, it leaves its statistics alone.
+}
+_LEAVE_TORCH = {
+    *("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__set__"),
+    *("data_ptr", "untyped_storage", "storage", "storage_offset", "apply_", "map_"),
+    *("backward", "grad"),
+}
+
+
+class Recorder(internals.DispatchMode):
+    """Never disturbs the call. After a refusal it lets the rest of the call pass unseen.
+
+    Inputs are numbered -1, -2 and so on, as they are met, and results from 0.
+    """
+
+    def __init__(self, *, symbolic: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.steps: list[Operation] = []
+        self.inputs: list[tuple[Callable[[], torch.Tensor | None], Spec]] = []
+        """Weakly, to show which of them were there only for the time of the call."""
+        self.offsets: list[int] = []
+        """Of each result, in its storage."""
+        self.refusal: Refusal | None = None
+        self.askers: set[str] = set()
+        """Code that can tell that it is being recorded, and so may act otherwise when it is not."""
+        self.reached: set[int] = set()
+        self.outside_storages: set[int] = set()
+        self._symbolic = symbolic
+        self._numbers: dict[int, int] = {}
+        self._reserved: list[object] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # A weight's cached cast would look like one more tensor from outside.
+        caching = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with internals.compiling_on_this_thread(self.askers), _Bypasses(self), self:
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+
+    def refuse(self, refusal: Refusal) -> None:
+        if self.refusal is None:
+            self.refusal = refusal
+
+    def meet_dynamo(self) -> None:
+        if self.refusal is None:
+            raise Abandoned("it already uses torch.compile, by itself or through torch.cond")
+
+    def number(self, tensor: torch.Tensor) -> int:
+        known = self._numbers.get(internals.identity(tensor))
+        if known is not None:
+            return known
+        spec = self._spec(tensor)
+        self.inputs.append((weakref.ref(tensor), spec))
+        self.outside_storages.add(internals.storage_identity(tensor))
+        return self._name(tensor, -len(self.inputs))
+
+    @internals.hidden_from_dynamo
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with internals.no_function_modes():
+            return self._step(function, args, kwargs or {})
+
+    def _step(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.refusal is not None:
+            return function(*args, **kwargs)
+        operator = internals.describe_operator(function)
+        if operator.name.startswith(_IGNORED):
+            self.reached.update(map(internals.identity, _tensors(args)))
+            return function(*args, **kwargs)
+        if operator.decompose and not self._symbolic:
+            # Only in inference mode do these come here whole, hiding what they do.
+            with self:
+                return operator.decompose(*args, **kwargs)
+        named = dict(zip(operator.parameters, args, strict=False)) | kwargs
+        try:
+            encoded = self._encode_all(operator, named)
+            self._vet(function, operator, named)
+        except Refusal as refusal:
+            self.refuse(refusal)
+            return function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except Exception:
+            self.refuse(Unreplayable(f"it goes on after {operator.name} fails"))
+            raise
+        try:
+            self.steps.append(Operation(operator.name, encoded, len(args), self._results(result)))
+        except Refusal as refusal:
+            self.refuse(refusal)
+        return result
+
+    def _encode_all(self, operator: Operator, named: dict[str, Any]) -> dict[str, Any]:
+        namespace = operator.name.partition(".")[0]
+        if namespace == "higher_order":
+            raise Unreplayable(f"it uses {operator.name}")
+        if namespace not in ("aten", "prims"):
+            raise Refusal(f"it uses the custom operator {operator.name}")
+        if operator.name == LITERAL:
+            return {"self": self._literal(named["self"])}
+        try:
+            return {name: self._encode(value) for name, value in named.items()}
+        except TypeError as error:
+            raise Unreplayable(f"it passes {error} to {operator.name}") from None
+
+    def _encode(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            self.reached.add(internals.identity(value))
+            return {"value": self.number(value)}
+        if isinstance(value, list | tuple):
+            return [self._encode(item) for item in value]
+        return encode_constant(value)
+
+    def _literal(self, tensor: torch.Tensor) -> dict[str, str]:
+        if self._spec(tensor) and tensor.nbytes > MAX_LITERAL:
+            raise Unreplayable(
+                f"it makes a tensor of over {MAX_LITERAL:,} bytes from Python's data"
+            )
+        if not tensor.untyped_storage().resizable():  # It shares an array's memory.
+            self.outside_storages.add(internals.storage_identity(tensor))
+            self._reserved.append(tensor)
+        with internals.no_dispatch_modes():
+            return {"literal": raw_bytes(tensor).hex()}
+
+    def _vet(self, function: Any, operator: Operator, named: dict[str, Any]) -> None:
+        name, tags = operator.name, function.tags
+        if len(self.steps) >= MAX_STEPS:
+            raise Unreplayable(f"it runs over {MAX_STEPS:,} operators")
+        if torch.Tag.data_dependent_output in tags:
+            raise Unreplayable(f"Python reads a tensor's value, as .item() or an if does ({name})")
+        if torch.Tag.dynamic_output_shape in tags and _shape_needs_values(name, named):
+            raise Unreplayable(f"the shape of {name} depends on a tensor's values")
+        if torch.Tag.nondeterministic_seeded in tags and _is_random(named):
+            raise Unreplayable(f"it uses the random operator {name}")
+        touched = [named.get(parameter) for parameter in operator.written]
+        if "running_mean" in named and named.get("training"):  # Its schema does not say so.
+            touched.append(named["running_mean"])
+        if any(self._is_outside(one) for one in flat(touched)):
+            raise Unreplayable(f"it changes an argument or a weight in place ({name})")
+        if named.get("storage_offset") is not None and self._is_outside(named.get("self")):
+            raise Unreplayable(f"it addresses an argument's storage ({name})")
+
+    def _is_outside(self, value: Any) -> bool:
+        return (
+            isinstance(value, torch.Tensor)
+            and internals.storage_identity(value) in self.outside_storages
+        )
+
+    def _results(self, result: Any) -> list[Spec]:
+        specs = []
+        for one in flat(result):
+            if isinstance(one, torch.Tensor):
+                specs.append(self._spec(one, is_input=False))
+                self._name(one, len(self.offsets))
+                self.offsets.append(one.storage_offset())  # type: ignore[arg-type]
+            elif isinstance(one, bool | float):
+                raise Unreplayable("Python reads a tensor's value")
+        return specs
+
+    def _name(self, tensor: torch.Tensor, number: int) -> int:
+        self._numbers[internals.identity(tensor)] = number
+        self._reserved.append(internals.reserve_identity(tensor))
+        return number
+
+    def _spec(self, tensor: torch.Tensor, *, is_input: bool = True) -> Spec:
+        lazy_view = not is_input and (tensor.is_conj() or tensor.is_neg())
+        if not (self._symbolic or lazy_view):
+            require_ordinary(tensor)
+        return Spec.of(tensor)
+
+
+class _Bypasses(TorchFunctionMode):
+    """Catches values that reach Python, or shape a result, with no operator to show for it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    @internals.hidden_from_dynamo
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        name = getattr(function, "__name__", "").partition(".")[0]
+        if name == "__get__" and getattr(function.__self__, "__name__", "") == "grad":
+            name = "grad"
+        if name in _LEAVE_TORCH:
+            what = "an assignment" if name == "__set__" else name
+            recorder.refuse(Unreplayable(f"a tensor is used outside torch's operators ({what})"))
+        if name == "multi_head_attention_forward":
+            recorder.askers.add(name)  # nn's transformer layers leave their fast path for a mode.
+        read = [*args, *kwargs.values()]
+        if name in _READ_NO_VALUES:
+            read = [one for one in read if isinstance(one, list | tuple) and name.startswith("new")]
+        if recorder.refusal is not None or not read:
+            return function(*args, **kwargs)
+        recorder.reached.clear()
+        result = function(*args, **kwargs)
+        accounted = recorder.reached.union(map(internals.identity, _tensors([result])))
+        if any(internals.identity(one) not in accounted for one in _tensors(read)):
+            recorder.refuse(Unreplayable(f"{name} reads a tensor's values with no operator"))
+        return result
+
+
+def require_ordinary(tensor: torch.Tensor) -> None:
+    if not is_ordinary(tensor):
+        kinds = {
+            "quantised": tensor.is_quantized,
+            "nested": tensor.is_nested,
+            "sparse": "sparse" in str(tensor.layout),
+            str(tensor.layout): tensor.layout != torch.strided,
+            "lazily conjugated": tensor.is_conj() or tensor.is_neg(),
+        }
+        kind = next((name for name, applies in kinds.items() if applies), type(tensor).__name__)
+        raise Refusal(f"it uses a {kind} tensor")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise Refusal(f"it uses the device {tensor.device}")
+
+
+def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [one for one in flat(values) if isinstance(one, torch.Tensor)]
+
+
+def _shape_needs_values(name: str, named: dict[str, Any]) -> bool:
+    if name == "aten.index.Tensor":
+        return any(one.dtype in (torch.bool, torch.uint8) for one in _tensors(named["indices"]))
+    return named.get("output_size") is None and named.get("num_classes", -1) == -1
+
+
+def _is_random(named: dict[str, Any]) -> bool:
+    """Attention and dropout are tagged as random even where they drop nothing."""
+    if "query" in named or "q" in named:
+        return bool(named.get("dropout_p"))
+    return bool(named.get("train", named.get("training", True)) and named.get("dropout", True))

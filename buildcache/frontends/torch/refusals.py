@@ -1,0 +1,27 @@
+"""Why a call gets no kernel."""
+
+from buildcache.errors import EngineError
+
+
+class Refusal(Exception):
+    """The call runs eagerly."""
+
+
+class Unreplayable(Refusal):
+    """No list of operators stands for the call. torch.compile, which keeps Python, takes it."""
+
+
+class Restless(Unreplayable):
+    """Some state changed during the call. Once may be a lazy start, or another thread's doing."""
+
+
+class Refused(EngineError):
+    """AOTInductor cannot compile the program, or gets it wrong. Trying again will not help."""
+
+
+class BrokenToolchain(EngineError):
+    """The C++ compiler runs, and fails. It will again, until someone mends this machine."""
+
+
+class Abandoned(BaseException):
+    """The recorded call did not finish, and the recorder may be why. No model should catch this."""

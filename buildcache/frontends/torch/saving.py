@@ -1,0 +1,189 @@
+"""Turns a callable's plans into what `load` needs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from buildcache.cache import Cache, Call
+from buildcache.digests import digest, digest_bytes
+from buildcache.errors import ModelError
+from buildcache.formats.root import aligned
+from buildcache.frontends.torch import check, trees
+from buildcache.frontends.torch.kernel import Kernel, Order, fit
+from buildcache.frontends.torch.loaded import SavedCall, arguments_by_path, span
+from buildcache.frontends.torch.opening import Axis, open_up
+from buildcache.frontends.torch.plans import Launch, ModuleState, Signature
+from buildcache.frontends.torch.program import Spec, encode_constant, raw_bytes
+from buildcache.frontends.torch.recording import Invocation, record
+from buildcache.frontends.torch.refusals import Refusal
+from buildcache.frontends.torch.saved import SavedCalls, SavedRecipe
+from buildcache.frontends.torch.trees import Atom, Form
+from buildcache.frontends.torch.vouching import Voucher
+from buildcache.frontends.torch.watching import function_of
+from buildcache.report import Report
+from buildcache.store import Piece, Store
+
+if TYPE_CHECKING:
+    from buildcache.store.writer import Writer
+
+_MAX_TRIALS_OF_ONES = 64
+
+
+class Segment:
+    """Lays out weights, each once, with the strides that they have."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._placed: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def place(self, tensor: torch.Tensor) -> int:
+        if id(tensor) not in self._placed:
+            self._placed[id(tensor)] = self.size, tensor
+            self.size = aligned(self.size + span(Spec.of(tensor)) * tensor.element_size())
+        return self._placed[id(tensor)][0]
+
+    def pieces(self) -> Iterator[Piece]:
+        for offset, tensor in self._placed.values():
+            elements = tensor.detach().as_strided([span(Spec.of(tensor))], [1])
+            width = tensor.element_size() if tensor.is_floating_point() else 0
+            yield Piece(offset, raw_bytes(elements), width)
+
+    def digest(self) -> str:
+        return digest([(offset, digest_bytes(data)) for offset, data, _ in self.pieces()])
+
+    def put(self, writer: Writer) -> str:
+        return writer.put_pieces(self.size, self.pieces())
+
+
+def save(
+    cache: Cache, key: str, name: str, model: Any, state: ModuleState, reasons: Sequence[str]
+) -> Report:
+    """`reasons` say why calls got no kernel, in case none did."""
+    use = Call(cache, key, compile="auto", pin=True)
+    segment, found = Segment(), _distinct_launches(state)
+    if not found:
+        raise ModelError(f"{name} has no kernel to save: {'; '.join(reasons)}")
+    try:
+        described = [_describe(model, state, *one, segment, cache.store) for one in found]
+    except Refusal as error:
+        raise ModelError(f"{name} cannot be saved: {error}") from None
+    (calls, orders), launches = zip(*described, strict=True), [plan for _, plan in found]
+    source = SavedCalls(name, calls, orders, segment.digest(), segment.size)
+    kernels = {plan.kernel.program.digest(): plan.kernel for plan in launches}
+    with use:
+        use.obtain(SavedRecipe(cache, source, [p.weights for p in launches], segment.put, kernels))
+    return use.report
+
+
+def _distinct_launches(state: ModuleState) -> list[tuple[Signature, Launch]]:
+    """Those for exact shapes first, and then the newest."""
+    distinct = {
+        (plan.kernel, signature.form): (signature, plan)
+        for signature, plan in state.plans.items()
+        if isinstance(plan, Launch) and plan.holds() and not signature.takes_a_weight()
+    }
+    newest_first = reversed(distinct.values())
+    return sorted(newest_first, key=lambda one: bool(one[1].kernel.order.examples))
+
+
+def _describe(
+    model: Any,
+    state: ModuleState,
+    signature: Signature,
+    plan: Launch,
+    segment: Segment,
+    store: Store,
+) -> tuple[SavedCall, Order]:
+    order, result, sources = plan.kernel.order, plan.result, plan.sources
+    guards: Any = []
+    ones = []
+    if order.examples:
+        call, ambient = state.examples[plan.kernel, signature.form, signature.ambient]
+        axes = {
+            (position, axis): Axis(spec.at(order.examples).shape[axis])
+            for position, spec in enumerate(order.program.inputs[: order.program.arguments])
+            for axis, size in enumerate(spec.shape)
+            if not isinstance(size, int)
+        }
+        with ambient.for_inference():
+            # With no Python to ask about each new shape, all that this Python assumes must be kept.
+            program, examples, result, sources = open_up(call, plan.weights, axes)
+            guards = program.guards
+            if program._replace(guards=order.program.guards).digest() == order.program.digest():
+                ones = list(_ones_that_work(call, plan.kernel, store))
+            else:
+                order = order._replace(program=program, examples=examples)
+    parameters, defaults = trees.parameters_of(function_of(model))
+    return SavedCall(
+        parameters,
+        defaults,
+        arguments_by_path(signature.form, parameters, defaults),
+        plan.labels.inputs,
+        plan.labels.outputs,
+        list(map(segment.place, plan.weights)),
+        guards,
+        ones,
+        _portable(result),
+        sources,
+    ), order
+
+
+def _ones_that_work(call: Invocation, kernel: Kernel, store: Store) -> Iterator[list[str]]:
+    program, examples = kernel.program, kernel.order.examples
+    names, fingerprint = sorted(examples), digest_bytes(kernel.binary.library)
+    # Sizes that were equal in the example are most likely one, such as the batch, so start there.
+    groups = [[n for n in names if examples[n] == size] for size in sorted({*examples.values()})]
+    subsets = (
+        tuple(sorted(itertools.chain(*chosen)))
+        for parts in (groups, [[name] for name in names])
+        for count in range(1, len(parts) + 1)
+        for chosen in itertools.combinations(parts, count)
+    )
+    for ones in dict.fromkeys(itertools.islice(subsets, _MAX_TRIALS_OF_ONES)):
+        sizes = {**examples, **dict.fromkeys(ones, 1)}
+        specs = [spec.at(sizes) for spec in program.inputs[: program.arguments]]
+        if fit(program, kernel.guards, [spec.shape for spec in specs]) is None:
+            continue
+        trial = call.given(list(map(check.resized, call.tensors, specs)))
+        try:
+            recording = record(trial)
+        except Exception:
+            continue  # Nor does the model take these.
+        if not recording.refusal and Voucher(store, trial, recording).serves(kernel, fingerprint):
+            yield list(ones)
+
+
+def _portable(form: Form) -> Any:
+    """A result's form with no class in it, so that loading imports and unpickles nothing."""
+    if isinstance(form, int):
+        return form
+    if isinstance(form, Atom):
+        if form.kind is torch.SymInt:
+            return {"is": {"size": form.value}}
+        value = form.value.item() if hasattr(form.value, "item") else form.value
+        try:
+            return {"is": encode_constant(value)}
+        except TypeError:
+            return {"is": str(value)}
+    kind, items = form.kind, list(map(_portable, form.items))
+    attributes = {name: _portable(item) for name, item in form.attributes}
+    if issubclass(kind, tuple) and hasattr(kind, "__match_args__"):
+        return {
+            "kind": "fields",
+            "name": kind.__name__,
+            "keys": kind.__match_args__,
+            "items": items,
+        }
+    if issubclass(kind, tuple | list):
+        return {"kind": "tuple" if issubclass(kind, tuple) else "list", "items": items}
+    keys = form.keys
+    if keys is None:
+        keys, items = tuple(attributes), list(attributes.values())
+    if not all(key is None or isinstance(key, str | int | float) for key in keys):
+        raise Refusal("a result is a dict with keys that are neither text nor numbers")
+    label = "record" if attributes else "dict"
+    return {"kind": label, "keys": keys, "items": items, "attributes": attributes}

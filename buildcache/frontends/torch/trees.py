@@ -1,0 +1,183 @@
+"""Takes arguments and results apart into tensors and a hashable form, and puts them together."""
+
+import enum
+import inspect
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from buildcache.frontends.torch.refusals import Unreplayable
+
+MAX_DEPTH = 64
+
+_EXACT = frozenset({type(None), bool, int, str, bytes, torch.dtype, torch.device, range, type(...)})
+_NUMBERS = (float, complex, np.number, np.bool_)
+_UNCHANGING = (
+    *(int, str, frozenset, enum.Enum, PurePath, type, torch.layout, torch.memory_format),
+    *(types.BuiltinFunctionType, types.ModuleType, torch.SymInt, torch.SymFloat),
+)
+
+
+class Atom(NamedTuple):
+    kind: type
+    value: Any
+    text: str = ""
+    """Tells apart numbers that compare equal, such as 0.0 and -0.0."""
+
+
+class Container(NamedTuple):
+    kind: type
+    keys: tuple[Any, ...] | None
+    """A mapping's keys."""
+    items: tuple["Form", ...]
+    attributes: tuple[tuple[str, "Form"], ...] = ()
+
+
+Form: TypeAlias = int | Atom | Container
+"""An int stands for a tensor, by its position."""
+
+
+class Leaves:
+    """The tensors and modules that forms were taken of, once each."""
+
+    def __init__(self, *, of_result: bool = False) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.modules: list[torch.nn.Module] = []
+        self._positions: dict[int, int] = {}
+        self._of_result = of_result
+
+    def form(self, value: Any, depth: int = 0) -> Form:
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            position = self._positions.setdefault(id(value), len(self.tensors))
+            if position == len(self.tensors):
+                self.tensors.append(value)
+            return position
+        if kind in _EXACT:
+            return Atom(kind, value)
+        if depth > MAX_DEPTH:
+            raise Unreplayable(f"{self._what} nests over {MAX_DEPTH} deep, or holds itself")
+        if isinstance(value, tuple | list | dict):
+            return self._container(value, depth + 1)
+        if isinstance(value, _NUMBERS):
+            return Atom(kind, value, repr(value))
+        if isinstance(value, _UNCHANGING):
+            return Atom(kind, value)
+        if kind is slice:
+            parts = (value.start, value.stop, value.step)
+            return Container(kind, None, tuple(self.form(part, depth + 1) for part in parts))
+        if not self._of_result and isinstance(value, torch.nn.Module | types.FunctionType):
+            self.modules += [value] if isinstance(value, torch.nn.Module) else []
+            return Atom(kind, value)
+        if is_plain_object(value) and not isinstance(value, torch.nn.Module):
+            return Container(kind, None, (), self._attributes(value, depth + 1))
+        raise Unreplayable(f"{self._what} is a {kind.__module__}.{kind.__qualname__}")
+
+    @property
+    def _what(self) -> str:
+        return "a result" if self._of_result else "an argument"
+
+    def _container(self, value: Any, depth: int) -> Container:
+        kind, keys, items = type(value), None, value
+        if isinstance(value, dict):
+            keys, items = tuple(value), value.values()
+        forms = tuple([self.form(item, depth) for item in items])
+        if kind in (tuple, list, dict):
+            return Container(kind, keys, forms)
+        return Container(kind, keys, forms, self._attributes(value, depth))
+
+    def _attributes(self, value: Any, depth: int) -> tuple[tuple[str, Form], ...]:
+        state: Any = object.__getstate__(value)
+        own, slots = state if isinstance(state, tuple) else (state, {})
+        named = {**(own or {}), **slots}
+        if isinstance(value, defaultdict):
+            named["default_factory"] = value.default_factory
+        return tuple((name, self.form(item, depth)) for name, item in named.items())
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether its attributes are all of its state."""
+    kind = type(value)
+    return kind is types.SimpleNamespace or (kind.__new__ is object.__new__ and kind is not object)
+
+
+def rebuild(form: Form, tensors: Sequence[torch.Tensor]) -> Any:
+    """No constructor runs: whatever it did the first time is in the form."""
+    if isinstance(form, int):
+        return tensors[form]
+    if isinstance(form, Atom):
+        return form.value
+    kind: Any = form.kind
+    items = [rebuild(item, tensors) for item in form.items]
+    if kind is slice:
+        return slice(*items)
+    if issubclass(kind, tuple):
+        built_in = kind is torch.Size or hasattr(kind, "n_sequence_fields")
+        made = kind(items) if built_in else tuple.__new__(kind, items)
+    else:
+        made = kind.__new__(kind)
+    if form.keys is not None:
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        for key, item in zip(form.keys, items, strict=True):
+            base.__setitem__(made, key, item)
+    elif issubclass(kind, list):
+        list.extend(made, items)
+    for name, item in form.attributes:
+        slot = getattr(kind, name, None)
+        if isinstance(slot, types.MemberDescriptorType):
+            slot.__set__(made, rebuild(item, tensors))
+        else:
+            vars(made)[name] = rebuild(item, tensors)
+    return made
+
+
+def children(node: Container) -> list[tuple[Any, Form]]:
+    keys = getattr(node.kind, "_fields", None) or node.keys or range(len(node.items))
+    named = dict(zip(keys, node.items, strict=True))
+    return [*named.items(), *((name, one) for name, one in node.attributes if name not in named)]
+
+
+def paths(form: Form, path: str = "") -> Iterator[tuple[str, int | Atom]]:
+    """Each tensor and atom, with a name such as "batch.ids.0"."""
+    if isinstance(form, Container):
+        for key, child in children(form):
+            yield from paths(child, f"{path}.{key}" if path else str(key))
+    else:
+        yield path, form
+
+
+def argument_paths(form: Form, parameters: Sequence[str]) -> Iterator[tuple[str, int | Atom]]:
+    """The paths of `(args, kwargs)`, in which a positional argument has its parameter's name."""
+    assert isinstance(form, Container)
+    for node in form.items:
+        assert isinstance(node, Container)
+        for key, child in children(node):
+            named = isinstance(key, int) and key < len(parameters)
+            yield from paths(
+                child, parameters[key] if named else f"args.{key}" if isinstance(key, int) else key
+            )
+
+
+def tensor_names(leaves: Iterable[tuple[str, int | Atom]]) -> list[str]:
+    """The first path of each tensor, by its position."""
+    names = {one: path for path, one in reversed(list(leaves)) if isinstance(one, int)}
+    return [
+        names.get(position, f"tensor{position}") for position in range(max(names, default=-1) + 1)
+    ]
+
+
+def parameters_of(function: Any) -> tuple[list[str], dict[str, str]]:
+    """The names of the positional parameters, and the text of each plain default."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return [], {}
+    plain = {
+        one.name: repr(one.default) for one in parameters if type(one.default) in {*_EXACT, float}
+    }
+    return [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD], plain

@@ -1,0 +1,107 @@
+"""What `compile` returns: a module for a module, and a function for a function."""
+
+import copy
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from buildcache.report import Report
+
+
+class Backend(Protocol):
+    model: Callable[..., Any]
+
+    @property
+    def report(self) -> Report: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def reset(self) -> None: ...
+    def save(self, key: str) -> Report: ...
+
+
+class CompiledCallable:
+    """Stands for a callable, whose other attributes stay reachable. Threads may share it."""
+
+    _backend: Backend
+    _remake: Callable[[Any], "CompiledCallable"]
+
+    def __init__(self, backend: Backend, remake: Callable[[Any], "CompiledCallable"]) -> None:
+        vars(self).update(_backend=backend, _remake=remake, __wrapped__=backend.model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._backend(*args, **kwargs)
+
+    @property
+    def report(self) -> Report:
+        """The last lookup's outcome, and all compiles so far."""
+        return self._backend.report
+
+    def reset(self) -> None:
+        """Record the next call again, as after a change to a global or a closure."""
+        self._backend.reset()
+
+    def save(self, key: str) -> Report:
+        """Store and pin the kernels of the calls so far, with today's weights, for `load`."""
+        return self._backend.save(key)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._backend.model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._backend.model, name)
+
+    def __repr__(self) -> str:
+        return f"buildcache.torch.compile({self._backend.model!r})"
+
+
+class CompiledFunction(CompiledCallable):
+    def __init__(self, backend: Backend, remake: Callable[[Any], CompiledCallable]) -> None:
+        super().__init__(backend, remake)
+        named = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(backend.model, name))
+        vars(self).update({name: getattr(backend.model, name) for name in named})
+
+    def __get__(self, instance: object, _: type | None = None) -> Any:
+        """As a decorator of a method."""
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class CompiledModule(CompiledCallable, torch.nn.Module):
+    """It can take the module's place in a parent, whose `state_dict` keeps its names."""
+
+    def __init__(self, backend: Backend, remake: Callable[[Any], CompiledCallable]) -> None:
+        module: Any = backend.model
+        # With the module's own dicts, whatever is registered on either is on both.
+        own = vars(torch.nn.Module())
+        vars(self).update({k: vars(module)[k] for k, v in own.items() if isinstance(v, dict | set)})
+        CompiledCallable.__init__(self, backend, remake)
+        for name in _forwarded(type(module)):
+            vars(self)[name] = functools.partial(self._forward_to_module, name)
+        vars(self)["forward"] = functools.wraps(module.forward)(lambda *a, **k: backend(*a, **k))
+
+    def _forward_to_module(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._backend.model, name)(*args, **kwargs)
+        return self if result is self._backend.model else result
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._backend.model[index]  # type: ignore[index]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledCallable:
+        return self._remake(copy.deepcopy(self._backend.model, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled as the plain module, since sessions and kernels belong to a process."""
+        return operator.itemgetter(0), ([self._backend.model],)
+
+
+def _forwarded(kind: type) -> list[str]:
+    """`nn.Module`'s methods that a class overrides, and those that set an attribute."""
+    methods = (name for name, one in vars(torch.nn.Module).items() if inspect.isfunction(one))
+    own = {name for name in methods if getattr(kind, name) is not getattr(torch.nn.Module, name)}
+    return [name for name in {*own, "train"} if not name.startswith("__")]

@@ -1,0 +1,145 @@
+"""A file or a folder as a list of members, and how an entry holds one."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from buildcache.errors import CacheFault, ModelError
+from buildcache.store import Entry, Store
+
+if TYPE_CHECKING:
+    from buildcache.store.writer import Writer
+
+MAX_MEMBERS = 100_000
+MAX_DEPTH = 100
+
+FILE, EXECUTABLE, FOLDER, LINK = KINDS = ("file", "executable", "folder", "link")
+CONTENT = "content"
+"""The name of the one tree in an entry of the kind "file"."""
+
+
+class Member(NamedTuple):
+    path: str
+    """From the root, with slashes. The root itself comes first, as ""."""
+    kind: str
+    target: str = ""
+    """Of a link."""
+
+    @property
+    def has_content(self) -> bool:
+        return self.kind in (FILE, EXECUTABLE)
+
+
+def kind_of(mode: int) -> str:
+    """Empty for what no tree can hold."""
+    if stat.S_ISREG(mode):
+        return EXECUTABLE if mode & stat.S_IXUSR else FILE
+    return FOLDER if stat.S_ISDIR(mode) else LINK if stat.S_ISLNK(mode) else ""
+
+
+def scan(root: Path, skip: Callable[[Path], bool] = lambda _: False) -> list[Member]:
+    """Parents come first. A link that leaves its folder is followed, so that no content is lost."""
+
+    def visit(path: Path, name: str, depth: int, above: tuple[int, ...]) -> Iterator[Member]:
+        if path.is_symlink():
+            if depth and _stays_inside(target := os.readlink(path), depth):
+                yield Member(name, LINK, target)
+                return
+            depth = 0
+        status = path.stat()
+        if stat.S_ISREG(status.st_mode):
+            yield Member(name, kind_of(status.st_mode))
+            return
+        if not stat.S_ISDIR(status.st_mode):
+            raise ModelError(f"cannot read {path}: it is neither a regular file nor a folder")
+        identity = status.st_dev << 64 | status.st_ino
+        if identity in above:
+            raise ModelError(f"cannot read {path}: it links to a folder that holds it")
+        if len(above) == MAX_DEPTH:
+            raise ModelError(f"{root} is more than {MAX_DEPTH} folders deep")
+        yield Member(name, FOLDER)
+        for child in sorted(os.listdir(path)):
+            if not skip(path / child):
+                inner = f"{name}/{child}" if name else child
+                yield from visit(path / child, inner, depth + 1, (*above, identity))
+
+    members = []
+    try:
+        for member in visit(root, "", 0, ()):
+            members.append(member)
+            if len(members) > MAX_MEMBERS:
+                raise ModelError(f"{root} holds more than {MAX_MEMBERS:,} files and folders")
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
+    return members
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """Differs after a write, even one that was undone."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def put(writer: Writer, tree: str, root: Path, members: Sequence[Member]) -> dict[str, str]:
+    """Store a tree, and return its blobs by role."""
+    blobs = {tree: put_listing(writer, members)}
+    for member in members:
+        if member.has_content:
+            path = root / member.path
+            before = stamp(path)
+            blobs[role(tree, member)] = writer.put_file(path)
+            if stamp(path) != before:
+                raise CacheFault(f"cannot store {path}: it changed while it was being read")
+    return blobs
+
+
+def put_listing(writer: Writer, members: Sequence[Member]) -> str:
+    return writer.put_bytes(json.dumps(members, separators=(",", ":")).encode())
+
+
+def role(tree: str, member: Member) -> str:
+    return f"{tree}/{member.path}"
+
+
+def stored_members(store: Store, entry: Entry, tree: str) -> list[Member]:
+    """An entry may come from another machine, so nothing that it lists is taken on trust."""
+    refusal = f"entry {entry.fingerprint[:12]} is refused"
+    try:
+        members = [Member(*fields) for fields in json.loads(store.read(entry.blobs[tree]))]
+        if members[0].path or any(b"\0" in os.fsencode("".join(one)) for one in members):
+            raise ValueError
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise CacheFault(f"{refusal}: its list of files is not valid") from None
+    kinds: dict[str, str] = {}
+    for member in members:
+        parts = member.path.split("/") if member.path else []
+        # A command's links are restored as it made them, wherever they lead.
+        is_confined = member.kind == LINK and entry.kind != "command"
+        # A parent must be a real folder, or a member could be written through a link.
+        if (
+            {"", ".", ".."}.intersection(parts)
+            or (parts and kinds.get("/".join(parts[:-1])) != FOLDER)
+            or (is_confined and not _stays_inside(member.target, len(parts)))
+        ):
+            raise CacheFault(f"{refusal}: its member {member.path!r} leaves the target folder")
+        lacks_content = member.has_content and role(tree, member) not in entry.blobs
+        is_sound = member.kind in KINDS and len(parts) <= MAX_DEPTH and not lacks_content
+        if member.path in kinds or not is_sound:
+            raise CacheFault(f"{refusal}: its member {member.path!r} is not valid")
+        kinds[member.path] = member.kind
+    return members
+
+
+def _stays_inside(target: str, depth: int) -> bool:
+    """A link may climb only at its start: after another link, `..` could lead anywhere."""
+    parts = target.split("/")
+    climbs = parts.count("..")
+    return bool(parts[0]) and climbs < depth and ".." not in parts[climbs:]

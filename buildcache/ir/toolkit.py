@@ -1,0 +1,35 @@
+"""What the layers above need of the graph library beyond its public names. It may change."""
+
+from buildcache.ir._aliases import VIEW_OPS
+from buildcache.ir._files import MAX_EMBEDDED_BYTES, load_to_view, with_external_data
+from buildcache.ir._fingerprint import structure
+from buildcache.ir._onnx import from_proto
+from buildcache.ir._order import operands, post_order, predecessors
+from buildcache.ir._origins import record_origins
+from buildcache.ir._parse import parse
+from buildcache.ir._serialize import with_weights, without_weights
+from buildcache.ir._signatures import Signatures, content_digest, tensor_signature
+from buildcache.ir._source_names import source_names, take_names
+from buildcache.ir._tensors import tensor_bytes
+
+__all__ = [
+    "MAX_EMBEDDED_BYTES",
+    "VIEW_OPS",
+    "Signatures",
+    "content_digest",
+    "from_proto",
+    "load_to_view",
+    "operands",
+    "parse",
+    "post_order",
+    "predecessors",
+    "record_origins",
+    "source_names",
+    "structure",
+    "take_names",
+    "tensor_bytes",
+    "tensor_signature",
+    "with_external_data",
+    "with_weights",
+    "without_weights",
+]

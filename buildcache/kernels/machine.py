@@ -1,0 +1,119 @@
+"""What a kernel's code depends on besides its region: the engine, the machine and our rules.
+
+An entry's `target` part says what it was made for. Once it is compiled, `needs` says what it
+really takes, which can be less or more. That is kept with the entry, but not in its fingerprint.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from buildcache.digests import digest
+from buildcache.engines import Engine, cpu
+from buildcache.engines.protocol import NEEDS
+from buildcache.engines.requirements import Requirements, some
+from buildcache.errors import UsageError
+
+BUILDER = "1"
+"""Raising this makes every stored model and pack miss."""
+
+
+def machine_parts(engine: Engine) -> dict[str, str]:
+    """The parts that a model's source and options do not decide."""
+    return _parts(engine, str(engine.requirements or engine.target))
+
+
+def fitting_parts(engine: Engine) -> list[tuple[dict[str, str], dict[str, Any]]]:
+    """The machine's parts and the options of each key that a build may take, today's first.
+
+    The others are a `target` build for this machine's own level, and release 1's, whose keys
+    have the exact target and the load-time settings.
+    """
+    keyed = engine.split_options(engine.options)[0]
+    found = [(machine_parts(engine), keyed)]
+    if engine.target_level is None:
+        with suppress(UsageError):
+            portable = copy.copy(engine)
+            portable.build_for(cpu.level_of(cpu.features()))
+            found.append((machine_parts(portable), keyed))
+        exact = _parts(engine, engine.target)
+        found += [(exact, dict(engine.options)), (exact, keyed)]
+    return [one for index, one in enumerate(found) if one not in found[:index]]
+
+
+def kernel_contexts(engine: Engine) -> list[str]:
+    """What kernel families are digests of. New kernels take the first; any may be reused."""
+    return [digest(parts, options) for parts, options in fitting_parts(engine)]
+
+
+def needs(engine: Engine, infos: Iterable[Mapping[str, Any]]) -> str:
+    """What an entry needs whose kernels have these `Binary.info`."""
+    texts = [info.get(NEEDS, "") for info in infos]
+    each = [one for one in map(Requirements.parse, texts) if one]
+    if engine.requirements is None or not texts:
+        return machine_parts(engine)["target"]
+    if len(each) < len(texts):  # a kernel of release 1's, which may use all of this CPU
+        return engine.target
+    features = frozenset[str]().union(*(one.features for one in each))
+    return str(Requirements(features, {n: v for one in each for n, v in one.equal.items()}))
+
+
+def refusals(parts: Mapping[str, str], engine: Engine, *, building: bool = False) -> list[str]:
+    """Why an entry cannot run here, or, if `building`, is not what a build asks for.
+
+    `parts` has the entry's `needs` too, where that is known.
+    """
+    ours, lines = machine_parts(engine), []
+    for name in ("engine", "builder"):
+        before, after = parts.get(name, ""), ours[name]
+        if before != after:
+            if before.partition(" ")[0] == after.partition(" ")[0]:
+                before, after = before.partition(" ")[2], after.partition(" ")[2]
+            lines.append(f"{name}: {before} → {after}")
+    if parts.get("engine", "").partition(" ")[0] == engine.name:
+        made_for = parts.get("target", "")
+        needed = parts.get(NEEDS) or made_for
+        cause = _unmet(needed, engine) or (building and _unwanted(made_for, needed, engine))
+        lines += [f"target: {cause}"] if cause else []
+    return lines
+
+
+def suits(parts: Mapping[str, str], engine: Engine, *, building: bool = True) -> bool:
+    return not refusals(parts, engine, building=building)
+
+
+def rank(parts: Mapping[str, str]) -> tuple[str, int]:
+    """Greater for the better of two entries that both run here."""
+    target = parts.get("target", "")
+    if made_for := Requirements.parse(target):
+        return made_for.rank
+    return cpu.level_of({"lahf_lm", *target.split()}), 0  # an exact target leaves that one out
+
+
+def _parts(engine: Engine, target: str) -> dict[str, str]:
+    return {"engine": f"{engine.name} {engine.version}", "target": target, "builder": BUILDER}
+
+
+def _unmet(needed: str, engine: Engine) -> str | None:
+    native = copy.copy(engine) if engine.target_level else engine
+    native.target_level = None
+    wanted, own = Requirements.parse(needed), native.requirements
+    if wanted and own:
+        return wanted.unmet(Requirements(cpu.features() | own.features, own.equal))
+    if needed == engine.target:
+        return None
+    theirs, ours = set(needed.split()), set(engine.target.split())
+    sides = [(verb, names) for verb, names in (("lacks", theirs - ours), ("has", ours - theirs))]
+    said = " and ".join(f"{verb} {some(names)}" for verb, names in sides if names)
+    return f"this machine {said or 'is another'}"
+
+
+def _unwanted(made_for: str, needed: str, engine: Engine) -> str | None:
+    theirs, ours = Requirements.parse(made_for), engine.requirements
+    if engine.target_level and (theirs != ours or not Requirements.parse(needed)):
+        return f"it was not built with the target {engine.target_level}"
+    if theirs and ours and theirs.level < ours.level:
+        level = theirs.level or "x86-64"
+        return f"it is for {level}, and this machine is {ours.level}: only that target takes it"
+    return None

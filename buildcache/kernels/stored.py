@@ -1,0 +1,86 @@
+"""Kernels in the store: putting them, prepacking them, and reading them back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buildcache.disk import map_for_engine
+from buildcache.engines import Binary, Engine
+from buildcache.engines.protocol import NEEDS
+from buildcache.errors import CacheFault, EngineError
+from buildcache.kernels.memory_tier import Compiled
+from buildcache.store import Entry, Store, StoredKernel
+
+if TYPE_CHECKING:
+    from buildcache.store.writer import Writer
+
+
+def put_kernel(writer: Writer, kernel: Compiled) -> StoredKernel:
+    descriptor, binary = kernel.descriptor, kernel.binary
+    data = None
+    if kernel.put_data is not None:
+        data = kernel.put_data(writer)
+    elif binary.data is not None:
+        data = writer.put_file(binary.data, binary.tensors)
+    code = writer.put_bytes(binary.code)
+    described = (descriptor.digest, descriptor.family, descriptor.ranged, descriptor.encode())
+    return StoredKernel(*described, code, data, dict(binary.info))
+
+
+def binary_of(
+    row: StoredKernel, read: Callable[[str], bytes], unpacked: Callable[[str], Path]
+) -> Binary:
+    return Binary(read(row.code), unpacked(row.data) if row.data else None, info=row.info)
+
+
+def fastest_binary(store: Store, row: StoredKernel) -> Binary:
+    if row.data and (prepacked := store.derived(row.data, _prepacked_tag(row))):
+        return Binary(*prepacked, info=row.info)
+    return binary_of(row, store.read, store.unpacked)
+
+
+def faulty_export(binary: Binary) -> str | None:
+    """What may be wrong with an OpenVINO kernel that release 1 exported."""
+    if NEEDS in binary.info or "properties" not in binary.info:
+        return None
+    from buildcache.engines.openvino_export import known_fault
+
+    try:
+        return known_fault(memoryview(map_for_engine(binary.data)) if binary.data else binary.code)
+    except (OSError, ValueError) as error:
+        raise CacheFault(f"cannot map a kernel: {error}") from error
+    except RuntimeError:  # The layout is not one that the faults are known in.
+        return None
+
+
+def prepack(engine: Engine, binary: Binary, new_folder: Callable[[], Path]) -> Binary | None:
+    """Prepacking only saves time, so it may fail without a word."""
+    try:
+        return engine.prepack(binary, new_folder()) if binary.data else None
+    except (EngineError, OSError):
+        return None
+
+
+def keep_prepacked(
+    store: Store,
+    entry: Entry,
+    engine: Engine,
+    new_folder: Callable[[], Path],
+    ready: Mapping[str, Binary | None],
+) -> None:
+    """Give an entry's kernels the files that a hit maps. `ready` has those tried already."""
+    for row in store.kernels(entry.kernels).values():
+        if row.data is None or (not engine.prepacks and store.is_unpacked(row.data)):
+            continue
+        packed = ready.get(row.digest)
+        if row.digest not in ready and store.derived(row.data, _prepacked_tag(row)) is None:
+            packed = prepack(engine, binary_of(row, store.read, store.unpacked), new_folder)
+        if packed is not None and packed.data is not None:
+            store.keep_derived(row.data, _prepacked_tag(row), packed.code, packed.data)
+
+
+def _prepacked_tag(row: StoredKernel) -> str:
+    """Names all that a prepacked binary was made from, besides its file."""
+    return f"{row.digest}.{row.code}"

@@ -1,1 +1,0 @@
-"""What identifies a build: its source, its options and its fingerprint."""

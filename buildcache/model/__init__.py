@@ -1,1 +1,0 @@
-"""The root model: its stored form, its types and its relocation."""

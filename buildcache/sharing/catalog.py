@@ -1,0 +1,185 @@
+"""The index of a container, and its JSON. It comes from outside, so every type is checked."""
+
+import json
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from buildcache.store import SOURCE, rows
+from buildcache.store.blobs import Manifest
+from buildcache.store.codec import MAX_ENCODED
+from buildcache.store.damage import Damaged
+from buildcache.store.graph_keys import MAX_GRAPH_KEY_LENGTH
+from buildcache.store.records import Parcel, StoredKernel
+
+HERE = ""
+
+
+class Place(NamedTuple):
+    """Where an encoded chunk lies."""
+
+    container: str
+    """HERE, or the name of another object of the same remote."""
+    offset: int
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+class Catalog(NamedTuple):
+    name: str
+    """"bundle", "pack", or the name of a remote object. It is signed with the rest."""
+    parcel: Parcel = Parcel()
+    manifests: Mapping[str, Manifest] = {}
+    places: Mapping[str, Place] = {}
+    made_for: Sequence[dict[str, str]] = ()
+
+    def encode(self) -> bytes:
+        manifests = {blob: b64encode(m.encode()).decode() for blob, m in self.manifests.items()}
+        document = self._asdict() | _rows_of(self.parcel) | {"manifests": manifests}
+        return json.dumps(document, separators=(",", ":"), default=dict).encode()
+
+    @staticmethod
+    def decode(encoded: bytes) -> "Catalog":
+        try:
+            document = json.loads(encoded)
+            if not _DOCUMENT(document):
+                raise ValueError
+            return Catalog(
+                document["name"],
+                _parcel_of(document),
+                {
+                    blob: Manifest.decode(blob, b64decode(text))
+                    for blob, text in document["manifests"].items()
+                },
+                {digest: Place(*fields) for digest, fields in document["places"].items()},
+                document["made_for"],
+            )
+        except (ValueError, RecursionError):
+            raise Damaged("its index is not valid") from None
+
+    def check_complete(self) -> None:
+        """Refuse rows that name an entry, kernel, blob or chunk that is not here."""
+        parcel = self.parcel
+        fingerprints = {entry.fingerprint for entry in parcel.entries}
+        listed = {digest for entry in parcel.entries for digest in entry.kernels}
+        chunks = {chunk.digest for each in self.manifests.values() for chunk in each.chunks}
+        if not (
+            fingerprints.issuperset([*parcel.pinned, *(b.fingerprint for b in parcel.bindings)])
+            and listed <= {kernel.digest for kernel in parcel.kernels}
+            and set(parcel.blobs()) <= self.manifests.keys()
+            and chunks <= self.places.keys()
+        ):
+            raise Damaged("its index names something that it does not hold")
+
+    def check_entry(self) -> None:
+        """Refuse all but the one whole entry that the name promises."""
+        self.check_complete()
+        if [entry.fingerprint for entry in self.parcel.entries] != [self.name.partition("/")[2]]:
+            raise Damaged("it holds another entry")
+
+
+def _rows_of(parcel: Parcel) -> dict[str, Any]:
+    """Release 1 reads "parcel" alone, and refuses rows with more fields than it knows."""
+    kept = {entry.fingerprint for entry in parcel.entries if entry.kind == SOURCE}
+
+    def rows_where(is_kept: bool) -> dict[str, Any]:
+        return {
+            "entries": [e[:7] for e in parcel.entries if (e.fingerprint in kept) == is_kept],
+            "bindings": [b for b in parcel.bindings if (b.fingerprint in kept) == is_kept],
+            "pinned": [each for each in parcel.pinned if (each in kept) == is_kept],
+        }
+
+    return {
+        "parcel": rows_where(False) | {"kernels": parcel.kernels, "keys": parcel.keys},
+        "kept": rows_where(True),
+        "notes": {entry.fingerprint: entry.notes for entry in parcel.entries if entry.notes},
+        "key_settings": parcel.key_settings,
+    }
+
+
+def _parcel_of(document: dict[str, Any]) -> Parcel:
+    def both(name: str) -> list[Any]:
+        return [*document["parcel"][name], *(document.get("kept") or {}).get(name, ())]
+
+    notes = document.get("notes") or {}
+    return Parcel(
+        [rows.entry_from([*fields, notes.get(fields[0], {})]) for fields in both("entries")],
+        [StoredKernel(*fields) for fields in document["parcel"]["kernels"]],
+        [rows.binding_from(fields) for fields in both("bindings")],
+        [(key, source) for key, source in document["parcel"]["keys"]],
+        both("pinned"),
+        document.get("key_settings") or {},
+    )
+
+
+_Check = Callable[[Any], bool]
+
+
+def _matching(pattern: str) -> _Check:
+    return lambda value: isinstance(value, str) and bool(re.fullmatch(pattern, value, re.DOTALL))
+
+
+def _of_type(*types: type) -> _Check:
+    return lambda value: type(value) in types
+
+
+def _up_to(limit: int) -> _Check:
+    return lambda value: type(value) is int and 0 <= value <= limit
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda value: value is None or check(value)
+
+
+def _list_of(check: _Check) -> _Check:
+    return lambda value: isinstance(value, list) and all(map(check, value))
+
+
+def _map_to(check: _Check) -> _Check:
+    return lambda value: isinstance(value, dict) and all(map(check, value.values()))
+
+
+def _row(*checks: _Check) -> _Check:
+    return lambda value: (
+        isinstance(value, list)
+        and len(value) == len(checks)
+        and all(check(field) for check, field in zip(checks, value, strict=True))
+    )
+
+
+def _fields(**checks: _Check) -> _Check:
+    return lambda value: (
+        isinstance(value, dict) and all(check(value.get(name)) for name, check in checks.items())
+    )
+
+
+is_id = _matching("[0-9a-z]{1,128}")
+_TEXT = _of_type(str)
+_ENTRIES = _list_of(
+    _row(is_id, _TEXT, _TEXT, _map_to(_TEXT), _map_to(is_id), _list_of(is_id), _of_type(int, float))
+)
+_BINDINGS = _list_of(
+    _row(is_id, is_id, is_id, _matching("[0-9a-z]*"), _list_of(_TEXT), _optional(is_id))
+)
+_DOCUMENT = _fields(
+    name=_TEXT,
+    parcel=_fields(
+        entries=_ENTRIES,
+        kernels=_list_of(
+            _row(is_id, is_id, _of_type(bool), _TEXT, is_id, _optional(is_id), _of_type(dict))
+        ),
+        bindings=_BINDINGS,
+        keys=_list_of(_row(_matching(f".{{1,{MAX_GRAPH_KEY_LENGTH}}}"), is_id)),
+        pinned=_list_of(is_id),
+    ),
+    kept=_optional(_fields(entries=_ENTRIES, bindings=_BINDINGS, pinned=_list_of(is_id))),
+    notes=_optional(_map_to(_map_to(_TEXT))),
+    key_settings=_optional(_map_to(_of_type(dict))),
+    manifests=_map_to(_TEXT),
+    places=_map_to(_row(_matching("(chunks/[0-9a-f-]+)?"), _up_to(1 << 50), _up_to(MAX_ENCODED))),
+    made_for=_list_of(_map_to(_TEXT)),
+)

@@ -1,0 +1,34 @@
+"""The names of a remote's objects. Release 1 reads only chunks/, entries/ and keys/."""
+
+import re
+
+from buildcache.digests import digest
+from buildcache.store import SOURCE, Entry, check_graph_key
+from buildcache.store.rows import text_digest
+
+CHUNKS, KEYS, ALIASES, SOURCES = "chunks", "keys", "aliases", "sources"
+HINTS, PERMITS = "hints", "permits"
+ENTRIES, KEPT = "entries", "kept"
+"""Kept sources lie apart, since release 1 would take them for models."""
+
+
+def is_object(name: str) -> bool:
+    """As opposed to a file that is still being written, or someone else's."""
+    return bool(re.fullmatch(r"\w+/[0-9a-f-]{16,}", name))
+
+
+def entry_name(fingerprint: str, entry: Entry | None = None) -> str:
+    return f"{KEPT if entry and entry.kind == SOURCE else ENTRIES}/{fingerprint}"
+
+
+def key_name(key: str) -> str:
+    check_graph_key(key)
+    return f"{KEYS}/{text_digest(key)}"
+
+
+def alias_name(main_file: str, request: str) -> str:
+    return f"{ALIASES}/{digest(main_file, request)}"
+
+
+def source_name(source: str) -> str:
+    return f"{SOURCES}/{source}"

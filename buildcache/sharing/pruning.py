@@ -1,0 +1,154 @@
+"""Removes from a remote what is old or over a size, and what nothing refers to."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from buildcache.disk import TEMPORARY_PREFIX
+from buildcache.sharing import layout, permits
+from buildcache.sharing.bucket import Bucket, Stat, map_at_once
+from buildcache.sharing.catalog import Catalog
+from buildcache.sharing.layout import ALIASES, CHUNKS, ENTRIES, HINTS, KEPT, KEYS, PERMITS, SOURCES
+from buildcache.sharing.objects import BadObject, Objects
+from buildcache.store import Entry
+
+GRACE_SECONDS = 3600.0
+"""Chunks that nothing refers to yet may be those of an entry that is still being sent."""
+
+_WITH_INDEX = (KEYS, ALIASES, SOURCES, HINTS, ENTRIES, KEPT)
+_BATCH = 256
+
+
+class PrunedRemote(NamedTuple):
+    entries: list[Entry]
+    objects: int
+    freed_bytes: int
+    remaining_bytes: int
+
+
+class _Found(NamedTuple):
+    """An object, and what its index names."""
+
+    stat: Stat
+    entry: Entry | None = None
+    chunks: frozenset[str] = frozenset()
+    entries: frozenset[str] = frozenset()
+    sources: frozenset[str] = frozenset()
+
+
+def prune(
+    bucket: Bucket, max_size: int | None, older_than: float | None, dry_run: bool
+) -> PrunedRemote:
+    now = time.time()
+    found = _survey(bucket, {})
+    doomed = _choose(found, now, max_size, older_than)
+    if doomed and not dry_run:
+        # Senders are held up only now, while what has changed is read and the rest is deleted.
+        with permits.pruning(bucket) as still_held:
+            found = _survey(bucket, found)
+            doomed = _choose(found, now, max_size, older_than)
+            for folder in (*_WITH_INDEX, CHUNKS, PERMITS):  # What refers goes before its object.
+                names = [name for name in doomed if _folder(name) == folder]
+                for start in range(0, len(names), _BATCH):
+                    if not still_held():
+                        raise bucket.fault("the permit for pruning ran out; try again")
+                    bucket.delete(names[start : start + _BATCH])
+    entries = [entry for name in doomed if (entry := found[name].entry)]
+    freed = sum(found[name].stat.size for name in doomed)
+    total = sum(each.stat.size for each in found.values())
+    return PrunedRemote(entries, len(doomed), freed, total - freed)
+
+
+def _survey(bucket: Bucket, known: Mapping[str, _Found]) -> dict[str, _Found]:
+    # With no secret, so that what another secret signed keeps what it needs too.
+    objects = Objects(bucket, None, set())
+
+    def look(stat: Stat) -> _Found | None:
+        try:
+            catalog = objects.read(stat.name)
+        except BadObject:
+            return _Found(stat)
+        if catalog is None and bucket.denied:
+            raise bucket.fault(f"it refused to read {stat.name}, so what that needs is unknown")
+        return _summary(stat, catalog) if catalog else None
+
+    found, unread = {}, []
+    for stat in (
+        each for folder in (*_WITH_INDEX, CHUNKS, PERMITS) for each in bucket.listing(folder)
+    ):
+        if stat.name in known and known[stat.name].stat == stat:
+            found[stat.name] = known[stat.name]
+        elif layout.is_object(stat.name) and _folder(stat.name) in _WITH_INDEX:
+            unread.append(stat)
+        elif layout.is_object(stat.name) or _is_draft(stat.name):
+            found[stat.name] = _Found(stat)
+    return found | {each.stat.name: each for each in map_at_once(look, unread) if each}
+
+
+def _summary(stat: Stat, catalog: Catalog) -> _Found:
+    parcel = catalog.parcel
+    entries = {entry.fingerprint: entry for entry in parcel.entries}
+    named = {binding.fingerprint for binding in parcel.bindings}
+    return _Found(
+        stat,
+        entries.get(stat.name.partition("/")[2]),
+        frozenset(place.container for place in catalog.places.values()),
+        frozenset(layout.entry_name(each, entries.get(each)) for each in named),
+        frozenset([*(b.source for b in parcel.bindings), *(source for _, source in parcel.keys)]),
+    )
+
+
+def _choose(
+    found: Mapping[str, _Found], now: float, max_size: int | None, older_than: float | None
+) -> list[str]:
+    def within(*folders: str) -> Sequence[_Found]:
+        return [e for name, e in found.items() if _folder(name) in folders and not _is_draft(name)]
+
+    # Chunks live for entries, aliases and sources for entries too, and hints for chunks.
+    reasons: dict[str, set[str]] = defaultdict(set)
+    for each in within(ENTRIES, KEPT):
+        for chunk in filter(found.__contains__, each.chunks):
+            reasons[chunk].add(each.stat.name)
+    for each in within(ALIASES, SOURCES, HINTS):
+        reasons[each.stat.name] = {name for name in each.entries | each.chunks if name in found}
+    dependants = defaultdict(list)
+    for name, names in reasons.items():
+        for reason in names:
+            dependants[reason].append(name)
+
+    doomed: list[str] = []
+    size = sum(each.stat.size for each in found.values())
+
+    def remove(name: str) -> None:
+        nonlocal size
+        doomed.append(name)
+        size -= found[name].stat.size
+        for dependant in dependants[name]:
+            reasons[dependant].remove(name)
+            if not reasons[dependant]:
+                remove(dependant)
+
+    def is_garbage(name: str) -> bool:
+        if _is_draft(name) or _folder(name) in (CHUNKS, PERMITS):
+            return not reasons.get(name) and now - found[name].stat.modified > GRACE_SECONDS
+        return name in reasons and not reasons[name]
+
+    for name in list(filter(is_garbage, found)):
+        remove(name)
+    saved = {name for key in within(KEYS) for name in key.entries | key.sources}
+    for each in sorted(within(ENTRIES, KEPT), key=lambda each: each.stat.modified):
+        is_old = older_than is not None and now - each.stat.modified >= older_than
+        is_over = max_size is not None and size > max_size
+        if (is_old or is_over) and saved.isdisjoint([each.stat.name, *each.sources]):
+            remove(each.stat.name)
+    return doomed
+
+
+def _folder(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def _is_draft(name: str) -> bool:
+    """What a writer to a folder leaves if it is killed."""
+    return name.partition("/")[2].startswith(TEMPORARY_PREFIX)

@@ -1,0 +1,134 @@
+"""Copies a remote's entries and graph keys into a store."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+from buildcache.sharing import layout
+from buildcache.sharing.catalog import Catalog
+from buildcache.sharing.objects import Objects
+from buildcache.sharing.remote_blobs import RemoteBlobs
+from buildcache.sharing.transfer import Transfer, grown, has_more_kernels, tally
+from buildcache.store import Binding, Entry, Parcel, Store
+from buildcache.store.blobs import batches, distinct_chunks
+from buildcache.store.damage import Damaged
+from buildcache.threads import map_on_threads
+
+Wanted = Callable[[Binding, Entry], bool]
+
+
+def listed_in(pointer: Catalog | None) -> Iterator[tuple[Binding, Entry]]:
+    """What an alias or a source leads to, last sent first."""
+    if pointer:
+        entries = {entry.fingerprint: entry for entry in pointer.parcel.entries}
+        for binding in pointer.parcel.bindings:
+            if binding.fingerprint in entries:
+                yield binding, entries[binding.fingerprint]
+
+
+class Receiver:
+    """With `unpack`, the entry that is about to load is decoded into its files as it arrives."""
+
+    def __init__(self, objects: Objects, store: Store, *, unpack: bool = True) -> None:
+        self._unpack = unpack
+        self._objects = objects
+        self._store = store
+        self._arrived: dict[str, Parcel] = {}
+        self._chunk_sizes: list[int] = []
+
+    @property
+    def transfer(self) -> Transfer:
+        return tally(list(self._arrived.values()), self._chunk_sizes)
+
+    def entry(self, name: str) -> bool:
+        if name not in self._arrived and (catalog := self._objects.read_entry(name)):
+            self._take(catalog, ())
+        return name in self._arrived
+
+    def alias(self, name: str, wanted: Wanted) -> bool:
+        for binding, entry in listed_in(self._objects.read(name)):
+            if wanted(binding, entry):
+                catalog = self._objects.read_entry(layout.entry_name(entry.fingerprint, entry))
+                if catalog and any(each[:3] == binding[:3] for each in catalog.parcel.bindings):
+                    self._take(catalog, [binding])
+                    return True
+        return False
+
+    def key(self, pointer: Parcel, wanted: Wanted) -> bool:
+        """The key moves last, and only if an entry has come."""
+        order, catalogs = self._entries_of_key(pointer, wanted)
+        for catalog in reversed(catalogs):  # So that the first is the last used.
+            self._take(catalog, order, first=catalog is catalogs[0])
+        if catalogs:
+            with self._store.writer() as writer:
+                writer.publish_parcel(Parcel().with_keys(pointer.graph_keys()))
+        return bool(catalogs)
+
+    def _entries_of_key(
+        self, pointer: Parcel, wanted: Wanted
+    ) -> tuple[list[Binding], list[Catalog]]:
+        """First those that the key names, then what else was sent for its source."""
+        sources = [layout.source_name(source) for _, source in pointer.keys]
+        listed = [pair for name in sources for pair in listed_in(self._objects.read(name))]
+        known = {entry.fingerprint: entry for _, entry in listed}
+        bindings = {each[:3]: each for each in (*pointer.bindings, *(pair[0] for pair in listed))}
+        # What release 1 sent is not listed, and is judged once it has been read.
+        order = [
+            each
+            for each in bindings.values()
+            if each.fingerprint not in known or wanted(each, known[each.fingerprint])
+        ]
+        names = {
+            fingerprint: layout.entry_name(fingerprint, known.get(fingerprint))
+            for fingerprint in (binding.fingerprint for binding in order)
+        }
+        found = map_on_threads(self._objects.read_entry, list(names.values()))
+        read = dict(zip(names, found, strict=True))
+        catalogs: dict[str, Catalog] = {}
+        for binding in order:
+            if (catalog := read[binding.fingerprint]) and (
+                any(each.source == binding.source for each in catalog.parcel.bindings)
+                and (binding.fingerprint in known or wanted(binding, catalog.parcel.entries[0]))
+            ):
+                catalogs.setdefault(binding.fingerprint, catalog)
+        return order, list(catalogs.values())
+
+    def _take(self, catalog: Catalog, order: Sequence[Binding], first: bool = True) -> None:
+        parcel = Parcel(*catalog.parcel[:3])
+        fingerprint = parcel.entries[0].fingerprint
+        is_here = catalog.name in self._arrived and self._store.entry(fingerprint)
+        with self._store.writer() as writer:
+            if held := self._larger_here(parcel):
+                parcel = grown(held, parcel)
+            if not is_here:
+                blobs = [blob for blob in parcel.blobs() if blob in catalog.manifests]
+                unpack = _mapped_blobs(parcel) if self._unpack and first else ()
+                source = RemoteBlobs(self._objects, catalog)
+                self._chunk_sizes += writer.copy_blobs(source, blobs, unpack)
+            writer.publish_parcel(parcel._replace(bindings=self._to_publish(parcel, order)))
+        self._arrived[catalog.name] = catalog.parcel
+
+    def _to_publish(self, parcel: Parcel, order: Sequence[Binding]) -> list[Binding]:
+        """Publishing marks a binding as last used, which is how a graph key picks its entry."""
+        ranks = {binding[:3]: rank for rank, binding in enumerate(order)}
+        here: list[Binding] = []
+        with suppress(Damaged):
+            here = self._store.bindings_of_entry(parcel.entries[0].fingerprint)
+        bindings = (each for each in parcel.bindings if each[:3] in ranks or each not in here)
+        return sorted(bindings, key=lambda each: ranks.get(each[:3], len(ranks)))
+
+    def _larger_here(self, arriving: Parcel) -> Parcel | None:
+        """The store's own entry, if it is sound and has kernels that the remote's lacks."""
+        store = self._store
+        with suppress(Damaged):
+            entry = store.entry(arriving.entries[0].fingerprint)
+            if entry and has_more_kernels(Parcel([entry]), arriving):
+                held = Parcel([entry], list(store.kernels_of(entry).values()))
+                for batch in batches(distinct_chunks(map(store.manifest, held.blobs()))):
+                    store.verified(batch)
+                return held
+        return None
+
+
+def _mapped_blobs(parcel: Parcel) -> set[str]:
+    named = [parcel.entries[0].blobs.get("weights"), *(kernel.data for kernel in parcel.kernels)]
+    return set(filter(None, named))

@@ -1,0 +1,126 @@
+"""An s3:// remote: how long to wait, what to try again, and when to leave it alone."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, TypeVar, cast
+
+from buildcache.errors import UsageError
+from buildcache.sharing import s3_client
+from buildcache.sharing.address import Address
+from buildcache.sharing.bucket import Bucket, Stat, Version, jittered, map_at_once
+from buildcache.sharing.s3_client import Client
+from buildcache.sharing.s3_failures import S3Failure, Trouble
+
+QUICK_SECONDS = 2.0
+"""The longest silence that a caller who could compile bears, and how long it goes on trying."""
+PATIENT_SECONDS = 40.0
+"""How long the others go on trying a request that is throttled or not answered."""
+UPLOAD_SECONDS = 120.0
+"""The time for one upload, during which the server is silent. Objects are sized to fit it."""
+REST_SECONDS = 30.0
+"""How long a remote that could not be used is left alone."""
+
+_SMALL = 16 << 10
+_Result = TypeVar("_Result")
+_obstore_is_inherited = False
+
+
+def _note_fork() -> None:
+    global _obstore_is_inherited
+    _obstore_is_inherited = "obstore" in sys.modules
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+class S3Bucket(Bucket):
+    def __init__(self, address: Address) -> None:
+        if find_spec("obstore") is None:
+            raise UsageError('an S3 remote needs the extra "remote": pip install ".[remote]"')
+        super().__init__(address.url)
+        self._client = Client(address)
+        self._resting: dict[bool, tuple[float, str]] = {}
+        """Until when and why, for the patient and the others. A patient twin shares it."""
+
+    def read(self, name: str) -> Version | None:
+        return self._look(partial(s3_client.read, name=name))
+
+    def span(self, name: str, start: int, end: int) -> bytes | None:
+        return self._look(partial(s3_client.span, name=name, start=start, end=end))
+
+    def stat(self, name: str) -> Stat | None:
+        return self._look(partial(s3_client.stat, name=name))
+
+    def listing(self, folder: str) -> list[Stat]:
+        found: list[Stat] = []
+        while True:
+            request = partial(
+                s3_client.page, folder=folder, after=found[-1].name if found else None
+            )
+            found += (page := self._insist("list", request))
+            if len(page) < s3_client.PAGE:
+                return found
+
+    def put(self, name: str, data: bytes) -> None:
+        self._insist("write", partial(s3_client.put, name=name, data=data), len(data))
+
+    def swap(self, name: str, data: bytes, tag: str | None) -> bool:
+        request = partial(s3_client.swap, name=name, data=data, tag=tag)
+        return self._insist("write", request, len(data))
+
+    def delete(self, names: Sequence[str]) -> None:
+        def delete(name: str) -> None:  # One by one, as not every server deletes in bulk.
+            self._insist("delete", partial(s3_client.delete, name=name))
+
+        map_at_once(delete, names)
+
+    def _look(self, request: Callable[[Any], _Result]) -> _Result | None:
+        try:
+            return self._make(request, 0)
+        except S3Failure as failure:
+            self.denied |= failure.trouble is Trouble.DENIED
+            return None
+
+    def _insist(self, verb: str, request: Callable[[Any], _Result], upload: int = 0) -> _Result:
+        try:
+            return self._make(request, upload)
+        except S3Failure as failure:
+            raise self.fault(f"it refused to {verb}: {failure.cause}") from None
+
+    def _make(self, request: Callable[[Any], _Result], upload: int) -> _Result:
+        """Raises S3Failure for an answer about one object, and CacheFault if no request will do."""
+        resume, cause = self._resting.get(self.patient, (0.0, ""))
+        if time.monotonic() < resume:
+            raise self.fault(cause)
+        patience = PATIENT_SECONDS if self.patient else QUICK_SECONDS
+        deadline, silence, pause = None, QUICK_SECONDS, 0.05
+        while True:
+            try:
+                return self._once(request, UPLOAD_SECONDS if upload > _SMALL else silence)
+            except S3Failure as failure:
+                if failure.trouble in (Trouble.MISSING, Trouble.DENIED):
+                    raise
+                deadline = deadline or time.monotonic() + patience
+                if failure.trouble is Trouble.LASTING or time.monotonic() >= deadline:
+                    rest = (time.monotonic() + REST_SECONDS, failure.cause)
+                    self._resting.update({False: rest, self.patient: rest})
+                    raise self.fault(failure.cause) from None
+                if failure.trouble is Trouble.SILENT:
+                    silence = max(silence, patience / 4)
+            time.sleep(jittered(pause))
+            pause = min(2 * pause, patience / 8)
+
+    def _once(self, request: Callable[[Any], _Result], silence: float) -> _Result:
+        call = partial(self._client.make, request, silence)
+        if not _obstore_is_inherited:
+            return call()
+        from buildcache.sharing.relay import relay
+
+        try:
+            return cast(_Result, relay(call))
+        except OSError as error:
+            raise S3Failure(Trouble.LASTING, str(error)) from None

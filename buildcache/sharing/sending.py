@@ -1,0 +1,162 @@
+"""Copies entries and graph keys to a remote, so that no object names one that is not there."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from buildcache.sharing import layout, permits
+from buildcache.sharing.catalog import Catalog
+from buildcache.sharing.objects import Objects
+from buildcache.sharing.receiving import listed_in
+from buildcache.sharing.transfer import Transfer, grown, has_more_kernels, tally
+from buildcache.sharing.uploading import Uploader
+from buildcache.store import SOURCE, Binding, Entry, Store
+from buildcache.store.blobs import distinct_chunks
+from buildcache.store.records import GraphKey, Parcel
+from buildcache.threads import map_on_threads
+
+MAX_LISTED = 1024
+"""The bindings that an alias or a source leads to. The first sent make way."""
+_ATTEMPTS = 5
+
+_Listed = Sequence[tuple[Binding, Entry]]
+
+
+class Sender:
+    def __init__(self, objects: Objects, store: Store) -> None:
+        self._objects = objects
+        self._store = store
+        self._uploader = Uploader(objects, store)
+        self._sent: list[Parcel] = []
+
+    @property
+    def transfer(self) -> Transfer:
+        return tally(self._sent, self._uploader.chunk_sizes)
+
+    def send(self, fingerprints: Sequence[str], keys: Sequence[str] = ()) -> None:
+        """Send the entries, and move those of the keys that point to them here."""
+        parcel = self._store.gather(fingerprints, sources=False)
+        self._deliver(parcel, [each for each in parcel.graph_keys() if each.key in keys])
+
+    def send_key(self, key: str) -> None:
+        """If the remote has it all, nothing is written and no blob is read.
+
+        A key whose entry is still being built moves too, and leads to it once it is sent.
+        """
+        store = self._store
+        if source := store.source_of_key(key):
+            graph_key = GraphKey(key, source, store.settings_of_key(key))
+            bound = (each.fingerprint for each in store.bindings_of_key(key))
+            parcel = store.gather(dict.fromkeys(bound), sources=False)
+            if not self._has_key(graph_key, [p for p in _pairs(parcel) if p[0].source == source]):
+                self._deliver(parcel, [graph_key])
+
+    def _deliver(self, parcel: Parcel, moving: Sequence[GraphKey]) -> None:
+        for _ in range(_ATTEMPTS):
+            catalogs = [self._upload(entry.fingerprint) for entry in parcel.entries]
+            places = {d: place for catalog in catalogs for d, place in catalog.places.items()}
+            with permits.sending(self._objects.bucket) as still_held:
+                if self._uploader.present(places) != places:
+                    continue  # They were pruned meanwhile.
+                for catalog in catalogs:
+                    self._objects.update(catalog.name, partial(self._merged_entry, catalog))
+                self._list(_pairs(parcel))
+                for key in moving:
+                    merge = partial(_moved_key, key, _pairs(parcel))
+                    self._objects.update(layout.key_name(key.key), merge)
+                if still_held():
+                    break
+        else:
+            raise self._objects.bucket.fault("what was sent to it did not stay there")
+        for catalog in catalogs:
+            chunks = distinct_chunks(catalog.manifests.values())
+            self._uploader.leave_hints(catalog.parcel.entries[0], chunks, catalog.places)
+        self._sent.append(parcel)
+
+    def _has_key(self, key: GraphKey, pairs: _Listed) -> bool:
+        pointer = self._objects.read_or_skip(layout.key_name(key.key))
+        if pointer is None or _moved_key(key, pairs, pointer):
+            return False
+        source = self._objects.read_or_skip(layout.source_name(key.source))
+        listed = [binding for binding, _ in listed_in(source)]
+        return all(
+            binding in listed and self._has_entry(binding, entry) for binding, entry in pairs
+        )
+
+    def _has_entry(self, binding: Binding, entry: Entry) -> bool:
+        theirs = self._objects.read_or_skip(layout.entry_name(entry.fingerprint, entry))
+        return bool(
+            theirs
+            and binding in theirs.parcel.bindings
+            and set(entry.kernels) <= {kernel.digest for kernel in theirs.parcel.kernels}
+            and self._uploader.present(theirs.places) == theirs.places
+        )
+
+    def _upload(self, fingerprint: str) -> Catalog:
+        parcel = Parcel(*self._store.gather([fingerprint], sources=False)[:3])
+        name = layout.entry_name(fingerprint, parcel.entries[0])
+        manifests = {blob: self._store.manifest(blob) for blob in parcel.blobs()}
+        previous = self._objects.read_or_skip(name) or Catalog(name)
+        chunks = distinct_chunks(manifests.values())
+        places = self._uploader.upload(parcel.entries[0], chunks, previous)
+        return Catalog(name, parcel, manifests, places)
+
+    def _merged_entry(self, ours: Catalog, theirs: Catalog) -> Catalog:
+        """Keeps what other machines added, as far as its chunks are still there."""
+        others = {d: place for d, place in theirs.places.items() if d not in ours.places}
+        places = {**self._uploader.present(others), **ours.places}
+        manifests = {
+            blob: manifest
+            for blob, manifest in (*theirs.manifests.items(), *ours.manifests.items())
+            if all(chunk.digest in places for chunk in manifest.chunks)
+        }
+        whole = (b for b in theirs.parcel.bindings if b.details is None or b.details in manifests)
+        parcel = ours.parcel._replace(bindings=_distinct([*ours.parcel.bindings, *whole]))
+        held = Parcel(*theirs.parcel[:2])
+        if held.entries and has_more_kernels(held, parcel) and {*held.blobs()} <= manifests.keys():
+            parcel = grown(held, parcel)
+        manifests = {blob: manifests[blob] for blob in parcel.blobs()}
+        used = {c.digest: places[c.digest] for c in distinct_chunks(manifests.values())}
+        return Catalog(ours.name, parcel, manifests, used)
+
+    def _list(self, pairs: _Listed) -> None:
+        """Enter each binding under its source and its alias."""
+        lists: dict[str, list[tuple[Binding, Entry]]] = {}
+        for binding, entry in pairs:
+            lists.setdefault(layout.source_name(binding.source), []).append((binding, entry))
+            if binding.main_file:
+                alias = layout.alias_name(binding.main_file, binding.request)
+                lists.setdefault(alias, []).append((binding, entry))
+        map_on_threads(
+            lambda name: self._objects.update(name, partial(_listing, lists[name])), list(lists)
+        )
+
+
+def _pairs(parcel: Parcel) -> _Listed:
+    return list(listed_in(Catalog("", parcel)))
+
+
+def _distinct(bindings: Iterable[Binding]) -> list[Binding]:
+    found: dict[tuple[str, ...], Binding] = {}
+    for binding in bindings:
+        found.setdefault(binding[:3], binding)
+    return list(found.values())
+
+
+def _listing(ours: _Listed, theirs: Catalog) -> Catalog | None:
+    listed = list(listed_in(theirs))
+    if all(pair in listed for pair in ours):
+        return None
+    identities = {binding[:3] for binding, _ in ours}
+    pairs = [*ours, *(pair for pair in listed if pair[0][:3] not in identities)]
+    pairs = [p for rank, p in enumerate(pairs) if rank < MAX_LISTED or p[1].kind == SOURCE]
+    entries = {entry.fingerprint: entry for _, entry in reversed(pairs)}
+    return Catalog(theirs.name, Parcel(list(entries.values()), (), [pair[0] for pair in pairs]))
+
+
+def _moved_key(key: GraphKey, pairs: _Listed, theirs: Catalog) -> Catalog | None:
+    """Entries of the same source for other engines and targets stay listed, after ours."""
+    ours = [binding for binding, entry in pairs if entry.kind != SOURCE]
+    bindings = _distinct(b for b in (*ours, *theirs.parcel.bindings) if b.source == key.source)
+    if [key] == theirs.parcel.graph_keys() and bindings == list(theirs.parcel.bindings):
+        return None
+    return Catalog(theirs.name, Parcel(bindings=bindings).with_keys([key]))

@@ -1,0 +1,128 @@
+"""What a hit writes: counters, times of last use, and where graph keys point."""
+
+import time
+from contextlib import suppress
+from sqlite3 import Connection
+
+from buildcache.errors import CacheFault
+from buildcache.store import graph_keys, rows, sources
+from buildcache.store.damage import Damaged
+from buildcache.store.database import BRIEF_WAIT
+from buildcache.store.graph_keys import check_graph_key
+from buildcache.store.index import Index, bindings_of_source
+from buildcache.store.links import Links
+from buildcache.store.records import Binding, GraphKey, Settings
+
+_BINDING = "SELECT sealed FROM bindings WHERE source = ? AND request = ? AND fingerprint = ?"
+_LAST_USE = "SELECT max(last_used) FROM bindings WHERE source = ?"
+_STAMP_BINDING = """
+    UPDATE bindings SET last_used = ?, sealed = ?
+    WHERE source = ? AND request = ? AND fingerprint = ?"""
+_STAMP_ENTRY = "UPDATE entries SET last_used = ?, hits = hits + 1 WHERE fingerprint = ?"
+_STAMP_FILES = """
+    UPDATE files SET last_used = :now WHERE blob IN (
+        SELECT substr(child, 6) FROM links WHERE parent = :entry
+        UNION ALL
+        SELECT substr(below.child, 6) FROM links JOIN links AS below ON below.parent = links.child
+        WHERE links.parent = :entry AND links.child GLOB 'kernel:*')"""
+_COUNT = """
+    INSERT INTO counters (name, value) VALUES (?, ?)
+    ON CONFLICT (name) DO UPDATE SET value = value + excluded.value"""
+
+
+class Bookkeeping(Index):
+    def record_hit(
+        self,
+        binding: Binding,
+        *,
+        key: str | None = None,
+        settings: Settings | None = None,
+        seconds_saved: float = 0.0,
+        kind: str | None = None,
+    ) -> bool:
+        """Count a hit, mark what it used as last used, and point `key` to its source.
+
+        Returns whether the key moved: to another source, to other settings or to another entry.
+        """
+        if key is not None:
+            check_graph_key(key)
+        if not self.database.writable:
+            return False
+        # A hit that was slower than no cache is a cost.
+        balance = ("seconds_saved" if seconds_saved >= 0 else "seconds_spent", abs(seconds_saved))
+        counts = [*_counts("hits", 1, kind), balance]
+        with self.database.snapshot() as connection:
+            if connection is None:
+                return False
+            moved = None if key is None else _move(connection, key, binding, settings)
+        if moved:  # What the key loads is changing, and that must be neither skipped nor lost.
+            with self.database.transaction(flush=True) as connection:
+                _record_hit(connection, binding, counts)
+                graph_keys.put(connection, Links(connection, self.database.folder), [moved])
+            return True
+        try:
+            with self.database.transaction(wait=BRIEF_WAIT) as connection:
+                _record_hit(connection, binding, counts)
+        except Damaged:  # Unlike a busy or full cache, this would stop every later record too.
+            raise
+        except CacheFault:
+            pass
+        return False
+
+    def point_key(self, key: str, source: str, settings: Settings | None = None) -> bool:
+        """Returns whether the key moved. It loads nothing until the source has an entry."""
+        stored = self._graph_key(key)
+        if (wanted := graph_keys.pointed(stored, key, source, settings)) == stored:
+            return False
+        with self.database.transaction(flush=True) as connection:
+            graph_keys.put(connection, Links(connection, self.database.folder), [wanted])
+        return True
+
+    def forget_key(self, key: str) -> None:
+        """Make a graph key point nowhere. Its entries stay, with their pins."""
+        if self._graph_key(key):
+            with self.database.transaction(flush=True, removing=True) as connection:
+                graph_keys.delete(connection, Links(connection, self.database.folder), key)
+
+    def count(self, name: str, amount: float = 1, kind: str | None = None) -> None:
+        """Add to a counter, if that can be done now. It creates a store that is missing."""
+        with suppress(CacheFault), self.database.transaction(wait=1) as connection:
+            connection.executemany(_COUNT, _counts(name, amount, kind))
+
+
+def next_use(connection: Connection, source: str) -> int:
+    """Now, in nanoseconds, but after every use of the source even if the clock has gone back."""
+    [(latest,)] = connection.execute(_LAST_USE, (source,)).fetchall()
+    return max(time.time_ns(), int(latest or 0) + 1)
+
+
+def stamp_files(connection: Connection, fingerprint: str, now: int) -> None:
+    connection.execute(_STAMP_FILES, {"now": now, "entry": f"entry:{fingerprint}"})
+
+
+def _move(
+    connection: Connection, key: str, binding: Binding, settings: Settings | None
+) -> GraphKey | None:
+    """The row to write, unless the key already loads this binding with these settings."""
+    stored = graph_keys.find(connection, key)
+    wanted = graph_keys.pointed(stored, key, binding.source, settings)
+    latest = [each[:3] for each in bindings_of_source(connection, binding.source)[:1]]
+    return None if wanted == stored and latest == [binding[:3]] else wanted
+
+
+def _counts(name: str, amount: float, kind: str | None) -> list[tuple[str, float]]:
+    return [(name, amount), (f"{name}:{kind}", amount)] if kind else [(name, amount)]
+
+
+def _record_hit(connection: Connection, binding: Binding, counts: list[tuple[str, float]]) -> None:
+    identity = binding[:3]
+    for (sealed,) in connection.execute(_BINDING, identity).fetchall():
+        _, stored = rows.open_binding(sealed)  # It may have been replaced since it was read.
+        rows.expect(stored[:3] == identity, "bindings")
+        use = next_use(connection, binding.source)
+        connection.execute(_STAMP_BINDING, (use, rows.seal("bindings", use, *stored), *identity))
+    now = time.time_ns()
+    connection.execute(_STAMP_ENTRY, (now, binding.fingerprint))
+    stamp_files(connection, binding.fingerprint, now)
+    sources.follow(connection, binding.source)
+    connection.executemany(_COUNT, counts)

@@ -1,0 +1,135 @@
+"""`wrap` as a way to run a command."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from tests.support.command_line import PROGRAM, process, refusal
+from tests.support.hosts import counts, plain, wrapped
+from tests.support.models import mlp, save
+
+WRAP = (*PROGRAM, "wrap", "--")
+OPEN = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"
+
+
+@contextmanager
+def on_a_terminal(*command, terminal=True):
+    """Gives the process, and what reads its standard error once it has ended."""
+    ours, theirs = pty.openpty() if terminal else os.pipe()
+    pipe = subprocess.PIPE
+    started = subprocess.Popen(
+        command,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=theirs,
+        text=True,
+        # A shell's background job, as the tests may be, ignores it.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    os.close(theirs)
+
+    def errors():
+        read = b""
+        with suppress(OSError):
+            while more := os.read(ours, 4096):
+                read += more
+        return read.decode().replace("\r", "")
+
+    with started:
+        try:
+            yield started, errors
+        finally:
+            started.kill()
+            os.close(ours)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_the_status_and_the_streams_are_the_commands(terminal):
+    script = "cat; echo said >&2; yes | head -1; exit 7"
+    with on_a_terminal(*WRAP, "sh", "-c", script, terminal=terminal) as (started, errors):
+        assert started.communicate("given\n")[0] == "given\ny\n"
+        assert started.returncode == 7
+        assert errors() == "said\n" + "buildcache: nothing was compiled\n" * terminal
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [(signal.SIGTERM, -15), (signal.SIGINT, -2), (signal.SIGUSR1, 9), (signal.SIGKILL, -9)],
+)
+def test_signals_reach_the_command(terminal, number, status):
+    program = "import signal, time; signal.signal(10, lambda *_: exit(9)); print(); time.sleep(99)"
+    command = (*WRAP, sys.executable, "-uc", program)
+    with on_a_terminal(*command, terminal=terminal) as (started, _):
+        started.stdout.readline()
+        started.send_signal(number)
+        assert started.wait(60) == status
+        assert started.stdout.read() == ""  # which ends only when the command has
+
+
+@pytest.mark.slow
+def test_the_closing_line_counts_children_of_every_kind(tmp_path):
+    script = tmp_path / "parent.py"
+    script.write_text(f"""
+import multiprocessing, subprocess, sys
+def work():
+    {OPEN}
+if __name__ == "__main__":
+    subprocess.run([sys.executable, "-c", {OPEN!r}, sys.argv[1]], check=True)
+    for method in ("spawn", "fork", "forkserver"):
+        child = multiprocessing.get_context(method).Process(target=work)
+        child.start(), child.join()
+""")
+    model = save(mlp(), tmp_path / "m.onnx")
+    command = (*PROGRAM, "wrap", "--compile", "auto", "--", sys.executable, script, model)
+    with on_a_terminal(*command) as (started, errors):
+        assert started.wait(200) == 0
+        assert errors() == "buildcache: 3 hit, 1 built\n"
+    assert counts("model") == (1, 3, 1)
+
+
+def test_it_chains_to_a_sitecustomize_and_imports_nothing_else(tmp_path):
+    program = """
+        import json, sys
+        mine = getattr(sys.modules["sitecustomize"], "MINE", None)
+        print(json.dumps([mine, sys.path, sorted(sys.modules)]))
+    """
+    (tmp_path / "sitecustomize.py").write_text("MINE = 1")
+    ours = wrapped(program, PYTHONPATH=tmp_path).value
+    assert ours == plain(program, PYTHONPATH=tmp_path).value and ours[0] == 1
+
+
+def test_an_interpreter_without_buildcache_is_left_alone(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    (tmp_path / "onnxruntime.py").write_text("print('theirs')")
+    python = tmp_path / "bare" / "bin" / "python"
+    done = process("wrap", "--", python, "-c", "import onnxruntime", cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("theirs\n", "")
+
+
+def test_flags_become_the_childrens_settings(tmp_path):
+    flags = ("--cache-dir", "a cache", "--compile", "Never", "--read-only")
+    script = 'cd /; echo "$BUILDCACHE_DIR|$BUILDCACHE_COMPILE|$BUILDCACHE_READ_ONLY"'
+    done = process("wrap", *flags, "--", "sh", "-c", script, cwd=tmp_path)
+    assert done.stdout == f"{tmp_path}/a cache|never|1\n"
+
+
+def test_wrong_usage_gets_one_line(tmp_path):
+    assert "COMMAND... is missing" in refusal(2, "wrap")
+    assert "target must be one of" in refusal(2, "wrap", "--target", "v9", "--", "true")
+    assert "compile must be one of" in refusal(2, "wrap", "--compile", "soon", "--", "true")
+    missing = process("wrap", "--", "no such program", status=127).stderr
+    assert missing == "buildcache: error: cannot run no such program: No such file or directory\n"
+    process("wrap", "--", tmp_path, status=126)
+
+
+@pytest.mark.parametrize("flags", [(), ("--max-size", "1GB"), ("--strict", "--")])
+def test_the_command_s_own_flags_need_no_dashes_before_it(flags):
+    words = ("-c", "import sys; print(sys.argv[1:])", "--help", "--", "--strict")
+    assert process("wrap", *flags, sys.executable, *words).stdout == f"{list(words[2:])}\n"

@@ -1,0 +1,72 @@
+import shutil
+
+import pytest
+import torch
+
+import buildcache
+import buildcache.torch
+from buildcache.frontends.torch import inductor
+from tests.support.torch_models import RUN_NET, Encoder, outcome_of, start, tokens
+
+OPEN = {
+    "ids": {0: torch.export.Dim("rows", max=6), 1: torch.export.Dim.AUTO},
+    "mask": (torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def aot_compiles(monkeypatch):
+    """The programs that AOTInductor was given, counted apart from any report."""
+    programs = []
+
+    def counting(order, *rest, real=inductor.compile_order, **named):
+        programs.append(order.program)
+        return real(order, *rest, **named)
+
+    monkeypatch.setattr(inductor, "compile_order", counting)
+    return programs
+
+
+@pytest.fixture(scope="session")
+def cold_start(tmp_path_factory):
+    """Four processes that meet `Net` at once in an empty cache: the cache, and their reports."""
+    folder = tmp_path_factory.mktemp("net") / "cache"
+    return folder, list(map(outcome_of, [start(RUN_NET, folder) for _ in range(4)]))
+
+
+@pytest.fixture
+def warm(cold_start, cache):
+    """The default cache holds `Net`'s kernel."""
+    return shutil.copytree(cold_start[0], cache)
+
+
+@pytest.fixture
+def frugal(cache):
+    """Compiles so that a miss runs eagerly, with a warning, and never reaches a compiler."""
+    with buildcache.Session(cache, read_only=True) as session:
+        yield lambda model, **how: buildcache.torch.compile(
+            model, session, compile="background", **how
+        )
+
+
+@pytest.fixture(scope="session")
+def encoder_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder") / "my caché"
+    with buildcache.Session(folder) as session, torch.no_grad():
+        fast = buildcache.torch.compile(Encoder(), session, dynamic_shapes=OPEN)
+        fast(*tokens(1, 5))
+        assert (fast.report.outcome, fast.report.kernels_compiled) == ("built", 1)
+    return folder
+
+
+@pytest.fixture
+def opened(encoder_cache, cache):
+    """Compiles with the open dimensions for which the default cache holds `Encoder`'s kernel."""
+    shutil.copytree(encoder_cache, cache)
+    return lambda model, **how: buildcache.torch.compile(model, dynamic_shapes=OPEN, **how)
