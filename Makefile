@@ -27,6 +27,7 @@ test-oldest:
 	build/oldest/bin/pip install $(QUIET) --constraint build/oldest/constraints.txt \
 		-e ".[openvino,iree,remote]" hypothesis psutil pytest pytest-xdist
 	build/oldest/bin/pytest -n 2 -m "not slow" --ignore tests/pytorch
+	rm -rf build/oldest
 
 # The quick tests on the newest Python, in conda-forge's build, which lacks some of os's functions.
 test-newest:
@@ -35,6 +36,7 @@ test-newest:
 	build/newest/bin/pip install $(QUIET) \
 		-e ".[openvino,iree,remote]" hypothesis psutil pytest pytest-xdist
 	build/newest/bin/pytest -n 2 -m "not slow" --ignore tests/pytorch
+	rm -rf build/newest build/python
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

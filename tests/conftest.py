@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +21,12 @@ def pytest_configure(config):
 @pytest.fixture
 def full(request):
     return request.config.getoption("--full")
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """Pytest reuses the name of a folder that it removed, which a worker may still write to."""
+    return Path(tempfile.mkdtemp(prefix="", dir=tmp_path))
 
 
 @pytest.fixture(autouse=True)
