@@ -49,13 +49,18 @@ def start(source, feeds, folder, *, session=None, prelude="", env=None, **option
     )
 
 
-def finish(process):
+def answer_of(process, timeout):
+    """The JSON object that a process prints last."""
     try:
-        printed, errors = process.communicate(timeout=500)
+        printed, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == 0, errors
-    result = SimpleNamespace(**json.loads(printed.splitlines()[-1]))
+    return SimpleNamespace(**json.loads(printed.splitlines()[-1]))
+
+
+def finish(process):
+    result = answer_of(process, timeout=500)
     result.runs = [
         {
             name: np.frombuffer(bytes.fromhex(data), dtype).reshape(shape)

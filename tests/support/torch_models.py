@@ -1,6 +1,5 @@
 """Small PyTorch models, and ways to run them. A compile is slow, so many tests share each."""
 
-import json
 import os
 import subprocess
 import sys
@@ -9,6 +8,8 @@ from pathlib import Path
 
 import torch
 from torch import nn
+
+from tests.support.processes import answer_of
 
 SCALE = 2.0
 SHIFT = torch.linspace(0, 1, 4)
@@ -130,9 +131,4 @@ def start(code, cache, *, launcher=(), **env):
 
 
 def outcome_of(process):
-    try:
-        printed, errors = process.communicate(timeout=900)
-    finally:
-        process.kill()
-    assert process.returncode == 0, errors
-    return types.SimpleNamespace(**json.loads(printed.splitlines()[-1]))
+    return answer_of(process, timeout=900)
