@@ -6,6 +6,8 @@ import warnings
 
 from buildcache.printable import printable
 
+_NAMED_AT_MOST = 3
+
 
 class BuildCacheError(Exception):
     """The base of all buildcache errors."""
@@ -47,6 +49,16 @@ class BuildCacheWarning(UserWarning):
 
     def __str__(self) -> str:
         return printable(super().__str__(), keep="\n")
+
+
+def cause_of(error: BaseException) -> str:
+    """All of any error's message, on one line."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def some(names: list[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join([*names[:_NAMED_AT_MOST], *(["…"] if names[_NAMED_AT_MOST:] else [])])
 
 
 def warn(message: str) -> None:

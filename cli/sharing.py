@@ -42,7 +42,9 @@ def export(
 
     write = export_pack if kernels else partial(export_bundle, sources=not no_source)
     with common.store("Exporting") as store:
-        moved = write(store, names or (), output_file(output, store.folder), secret=_secret())
+        moved = write(
+            store, names or (), output_file(output, store.folder), secret=settings.secret()
+        )
     common.answer({**moved._asdict(), "path": output}, partial(_moved, f"wrote {output}"))
 
 
@@ -70,7 +72,7 @@ def import_(
         common.answer({"keys": keys}, _imported_keys)
     else:
         with common.store("Importing", max_size) as store:
-            moved = import_bundle(store, source, secret=_secret())
+            moved = import_bundle(store, source, secret=settings.secret())
         common.answer(moved._asdict(), partial(_moved, f"imported {path}"))
 
 
@@ -127,17 +129,13 @@ def prune_remote(
     common.answer({**result._asdict(), **entries, "dry_run": dry_run}, _pruned)
 
 
-def _secret() -> str | None:
-    return settings.from_environment("SECRET")
-
-
 def _remote(given: str | None) -> "Remote":
     from buildcache.sharing import Remote
 
     url = settings.from_environment("REMOTE") if given is None else given
     if not url:
         raise UsageError("there is no remote: give --remote URL, or set BUILDCACHE_REMOTE")
-    return Remote(url, secret=_secret())
+    return Remote(url, secret=settings.secret())
 
 
 def _moved(what: str, moved: Mapping[str, Any]) -> Iterator[str]:

@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from buildcache.cache.lookups import ByGraphKey
 from buildcache.cache.recipe import Recipe, Stored
-from buildcache.errors import CacheFault
+from buildcache.errors import CacheFault, some
 from buildcache.store import Store
 
-_NAMED_AT_MOST = 3
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
@@ -55,10 +54,6 @@ def difference(part: str, before: str, after: str) -> str:
         shown = [f"{name} {change}" for name, change in changes if change]
         return f"{part}: {', '.join([*shown, *([f'{some(hidden)} changed'] if hidden else [])])}"
     return f"{part}: {_change(before, after) or 'changed'}"
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join([*names[:_NAMED_AT_MOST], *(["…"] if len(names) > _NAMED_AT_MOST else [])])
 
 
 def json_part(value: object) -> str:

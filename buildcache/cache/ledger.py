@@ -81,10 +81,7 @@ class Ledger:
         """Why its entry will not fit, if that is known before it is made."""
         size, cap = recipe.least_size(), self._store.budget.max_size
         if size > cap:
-            return (
-                f"no room in the cache: this alone takes more than the cap of {cap:,} bytes; "
-                "raise max_size"
-            )
+            return str(NoRoom.even_alone(cap))
         with suppress(CacheFault):
             if self._store.remembered("full:"):
                 return self._store.recall(self._no_room_memo(recipe))

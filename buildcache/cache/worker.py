@@ -8,6 +8,7 @@ from pathlib import Path
 from buildcache.cache import jobs
 from buildcache.cache.cache import Cache, open_cache
 from buildcache.cache.call import Call
+from buildcache.errors import cause_of
 
 
 def main(job_folder: str) -> None:
@@ -31,7 +32,7 @@ def _run(cache: Cache, folder: Path) -> str | None:
             call.ledger.in_background, call.ledger.plain_seconds = True, job["plain_seconds"]
             pkgutil.resolve_name(job["function"])(call, folder, **job["arguments"])
     except Exception as error:
-        return " ".join(str(error).split()) or type(error).__name__
+        return cause_of(error)
     if call.faults.causes and not call.ledger.stored:
         return call.faults.causes[-1]
     for cause in call.faults.causes:

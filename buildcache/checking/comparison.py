@@ -32,6 +32,11 @@ class Verdict(NamedTuple):
     unchecked: str = ""
     """Why nothing can be said."""
 
+    @property
+    def note(self) -> str:
+        """For the entry of what had no difference."""
+        return f"unchecked: {self.unchecked}" if self.unchecked else "passed"
+
 
 RANDOM = Verdict(unchecked="the model is random")
 
@@ -150,8 +155,12 @@ class Comparison:
                 compared += 1
         return Verdict(unchecked="" if compared else "the model is unstable on generated inputs")
 
+    @property
+    def _seconds_for_a_run(self) -> float:
+        return 2 * PATIENCE + 50 * self._slowest
+
     def _run(self, kernel: Isolated, case: Case) -> Any:
-        seconds = 2 * PATIENCE + 50 * self._slowest
+        seconds = self._seconds_for_a_run
         got = kernel.run(case, seconds)
         if isinstance(got, Failure) and got.kind == "crashes":
             got = kernel.run(case, seconds)  # An earlier model may have damaged that process.
@@ -161,7 +170,7 @@ class Comparison:
 
     def _examine(self, case: Case, got: Any, expected: Any) -> str | None:
         """What is wrong, "" if nothing is, or None if this case cannot show it."""
-        seconds = 2 * PATIENCE + 50 * self._slowest
+        seconds = self._seconds_for_a_run
         wanted = self._plain.run(case, seconds)
         if isinstance(wanted, Failure):
             raise _Unchecked(_of_plain(wanted))

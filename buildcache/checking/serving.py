@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
+from buildcache.errors import cause_of
+
 Run: TypeAlias = Callable[[dict[str, Any]], Any]
 """Takes inputs by name, and gives outputs: arrays, in lists or dicts."""
 Opener: TypeAlias = Callable[[], Run]
@@ -83,8 +85,7 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, tuple[bool, str] | None]:
     try:
         return work(), None
     except Exception as error:
-        text = " ".join(str(error).split())[:300] or type(error).__name__
-        return None, (isinstance(error, CannotTell | MemoryError), text)
+        return None, (isinstance(error, CannotTell | MemoryError), cause_of(error)[:300])
 
 
 def _detach(descriptor: int, lifeline: int) -> None:

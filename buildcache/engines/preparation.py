@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from buildcache.errors import EngineError
+from buildcache.errors import EngineError, cause_of
 
 FLOAT_WIDTHS: dict[int, int] = {
     onnx.TensorProto.FLOAT16: 2,
@@ -49,5 +49,4 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         return inline_local_functions(model, convert_version=True)
     except (RuntimeError, onnx.checker.ValidationError) as error:
-        cause = " ".join(str(error).split())
-        raise EngineError(f"cannot inline the model's functions: {cause}") from None
+        raise EngineError(f"cannot inline the model's functions: {cause_of(error)}") from None

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from buildcache.engines import cpu
+from buildcache.errors import some
 
 _PLATFORM = "platform"
-_NAMED_AT_MOST = 3
 
 
 class Requirements(NamedTuple):
@@ -66,7 +66,7 @@ class Requirements(NamedTuple):
         lacking = self.features - offered.features
         if lacking and _PLATFORM not in differing:
             level = f"it needs {self.level}, and " if self.level > offered.level else ""
-            return f"{level}this machine lacks {some(lacking)}"
+            return f"{level}this machine lacks {some_features(lacking)}"
         if not differing:
             return None
         name = _PLATFORM if _PLATFORM in differing else differing[0]
@@ -74,7 +74,6 @@ class Requirements(NamedTuple):
         return f"it needs {name} {self.equal[name]}, and this machine has {here}"
 
 
-def some(features: Iterable[str]) -> str:
+def some_features(features: Iterable[str]) -> str:
     """A few names, the well-known ones first."""
-    names = sorted(features, key=lambda name: (not name.startswith("avx"), len(name), name))
-    return ", ".join([*names[:_NAMED_AT_MOST], *(["…"] if names[_NAMED_AT_MOST:] else [])])
+    return some(sorted(features, key=lambda name: (not name.startswith("avx"), len(name), name)))

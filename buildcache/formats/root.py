@@ -6,7 +6,7 @@ from typing import TypeAlias
 from google.protobuf.message import DecodeError
 
 from buildcache.errors import CacheFault
-from buildcache.formats.root_pb2 import Dimension, RootModel, Type
+from buildcache.formats.root_pb2 import Details, Dimension, RootModel, Type
 
 FORMAT_VERSION = 1
 ALIGNMENT = 64
@@ -26,6 +26,13 @@ def decode_root(data: bytes) -> RootModel:
             f"up to {FORMAT_VERSION}: upgrade buildcache"
         )
     return root
+
+
+def decode_details(data: bytes) -> Details:
+    try:
+        return Details.FromString(data)
+    except DecodeError:
+        raise CacheFault("a model's stored metadata is damaged") from None
 
 
 def aligned(size: int) -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from buildcache.cache import Cache, Call, Contents, Key, Made, Recipe, Stored
-from buildcache.errors import CacheFault, CacheMiss
+from buildcache.errors import CacheFault, CacheMiss, cause_of
 from buildcache.patching import unhooked, warn_once
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ class Use(NamedTuple):
                 isinstance(error, CacheFault) and self.cache.strict
             ):
                 raise
-            cause = " ".join(str(error).split()) or type(error).__name__
+            cause = cause_of(error)
         value = plainly()
         tally("uncached")
         if reasons is not None:

@@ -2,12 +2,8 @@
 
 from functools import cached_property
 
-from google.protobuf.message import DecodeError
-
 from buildcache import ir
-from buildcache.errors import CacheFault
-from buildcache.formats.root import decode_root
-from buildcache.formats.root_pb2 import Details
+from buildcache.formats.root import decode_details, decode_root
 from buildcache.ir.toolkit import take_names
 from buildcache.store import Entry, Store
 
@@ -33,7 +29,4 @@ class NamedRoot:
         bindings = self._store.bindings_of_entry(self._entry.fingerprint)
         bindings.sort(key=lambda binding: binding.source != source)
         blob = bindings[0].details if bindings else None
-        try:
-            return Details.FromString(self._store.read(blob)).source_names if blob else b""
-        except DecodeError:
-            raise CacheFault("a model's stored metadata is damaged") from None
+        return decode_details(self._store.read(blob)).source_names if blob else b""

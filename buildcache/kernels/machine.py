@@ -12,8 +12,9 @@ from typing import Any
 from buildcache.digests import digest
 from buildcache.engines import Engine, cpu
 from buildcache.engines.protocol import NEEDS
-from buildcache.engines.requirements import Requirements, some
+from buildcache.engines.requirements import Requirements, some_features
 from buildcache.errors import UsageError
+from buildcache.store import Entry
 
 BUILDER = "1"
 """Raising this makes every stored model and pack miss."""
@@ -79,6 +80,10 @@ def refusals(parts: Mapping[str, str], engine: Engine, *, building: bool = False
     return lines
 
 
+def entry_refusals(entry: Entry, engine: Engine, *, building: bool = False) -> list[str]:
+    return refusals({**entry.notes, **entry.parts}, engine, building=building)
+
+
 def suits(parts: Mapping[str, str], engine: Engine, *, building: bool = True) -> bool:
     return not refusals(parts, engine, building=building)
 
@@ -105,7 +110,7 @@ def _unmet(needed: str, engine: Engine) -> str | None:
         return None
     theirs, ours = set(needed.split()), set(engine.target.split())
     sides = [(verb, names) for verb, names in (("lacks", theirs - ours), ("has", ours - theirs))]
-    said = " and ".join(f"{verb} {some(names)}" for verb, names in sides if names)
+    said = " and ".join(f"{verb} {some_features(names)}" for verb, names in sides if names)
     return f"this machine {said or 'is another'}"
 
 

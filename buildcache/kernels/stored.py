@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from buildcache.kernels.memory_tier import Compiled
 from buildcache.store import Entry, Store, StoredKernel
 
 if TYPE_CHECKING:
+    from buildcache.formats.root_pb2 import SubModel
     from buildcache.store.writer import Writer
 
 
@@ -33,6 +34,14 @@ def binary_of(
     row: StoredKernel, read: Callable[[str], bytes], unpacked: Callable[[str], Path]
 ) -> Binary:
     return Binary(read(row.code), unpacked(row.data) if row.data else None, info=row.info)
+
+
+def read_binaries(store: Store, entry: Entry, sub_models: Iterable[SubModel]) -> dict[str, Binary]:
+    rows = store.kernels_of(entry)
+    used = {task.kernel for one in sub_models for task in one.tasks}
+    if not used <= rows.keys():
+        raise CacheFault(f"entry {entry.fingerprint[:12]} lacks a kernel that its tasks need")
+    return {digest: fastest_binary(store, rows[digest]) for digest in sorted(used)}
 
 
 def fastest_binary(store: Store, row: StoredKernel) -> Binary:

@@ -13,6 +13,13 @@ class NewerStore(CacheFault):
 class NoRoom(CacheFault):
     """An entry does not fit under the cap, beside what is pinned."""
 
+    @classmethod
+    def even_alone(cls, cap: int) -> "NoRoom":
+        return cls(
+            f"no room in the cache: this alone takes more than the cap of {cap:,} bytes; "
+            "raise max_size"
+        )
+
 
 class Damaged(CacheFault):
     """Stored bytes are not what was written, as opposed to being out of reach for now."""

@@ -100,10 +100,7 @@ class Intake:
         sizes = [len(data) for data in new.values()]
         self.unpublished_bytes += sum(sizes)
         if self.unpublished_bytes > self._max_size:
-            raise NoRoom(
-                f"no room in the cache: this alone takes more than the cap of "
-                f"{self._max_size:,} bytes; raise max_size"
-            )
+            raise NoRoom.even_alone(self._max_size)
         database = self._database
         self._require_free(sum(sizes))
         with database.transaction() as connection:

@@ -35,7 +35,7 @@ class SavedModel(ModelReader):
         variables = {one: kind for one, (kind, *_) in json.loads(entry.parts["variables"]).items()}
         if causes := self._start_engine(name, options, variables):
             return causes
-        return machine.refusals({**entry.notes, **entry.parts}, self.engine)
+        return machine.entry_refusals(entry, self.engine)
 
     def load(self, stored: Stored) -> Model:
         fault = release_1.known_fault(stored.store, stored.entry)

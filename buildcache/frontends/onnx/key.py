@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from buildcache.cache import Key, Stored
-from buildcache.cache.explaining import json_part, some
+from buildcache.cache.explaining import json_part
 from buildcache.compiler.outline import Outline
 from buildcache.compiler.request import Request
 from buildcache.digests import digest
 from buildcache.engines import Engine
+from buildcache.errors import some
 from buildcache.formats.root import decode_root, shape_text, type_text
 from buildcache.formats.root_pb2 import RootModel, Weight
-from buildcache.kernels.machine import fitting_parts, refusals
+from buildcache.kernels.machine import entry_refusals, fitting_parts
 
 
 def model_key(name: str, outline: Outline, request: Request, engine: Engine) -> Key:
@@ -45,16 +46,15 @@ def model_key(name: str, outline: Outline, request: Request, engine: Engine) -> 
 
 
 def difference(part: str, nearest: Stored, key: Key, root: RootModel, engine: Engine) -> str | None:
-    parts = {**nearest.entry.notes, **nearest.entry.parts}
     if part == "structure":
         return "structure: the operators, their attributes, or the inputs and outputs changed"
     if part == "weights":
         stored = decode_root(nearest.read("root")).source_weights
         return f"weights: {_weights_change(stored, root.source_weights)}"
     if part == "shapes":
-        return f"shapes: {_gears_text(parts[part])} → {_gears_text(key.parts[part])}"
+        return f"shapes: {_gears_text(nearest.entry.parts[part])} → {_gears_text(key.parts[part])}"
     if part in ("engine", "target", "builder"):  # They can differ and still do.
-        lines = refusals(parts, engine, building=True)
+        lines = entry_refusals(nearest.entry, engine, building=True)
         return next((line for line in lines if line.startswith(part)), "")
     return None
 

@@ -18,7 +18,7 @@ from buildcache.frontends.onnx.context import Context
 from buildcache.frontends.onnx.linking import load_kernels, refused_as_fault
 from buildcache.frontends.onnx.ways import Failed
 from buildcache.kernels import machine
-from buildcache.kernels.stored import fastest_binary, keep_prepacked
+from buildcache.kernels.stored import keep_prepacked, read_binaries
 from buildcache.report import Report
 from buildcache.runtime.model import Shapes, accepts
 from buildcache.runtime.program import Placement, Program
@@ -69,14 +69,13 @@ class LaterShapes(Recipe[Program]):
         return None
 
     def refusals(self, entry: Entry) -> list[str]:
-        unfit = machine.refusals({**entry.notes, **entry.parts}, self.model.engine)
+        unfit = machine.entry_refusals(entry, self.model.engine)
         return unfit or release_1.refusals(self.model.context.cache.store, entry)
 
     def load(self, stored: Stored) -> Program | None:
         root = decode_root(stored.read("root"))
         for sub_model in (one for one in root.sub_models if accepts(one.accepts, self.shapes)):
-            rows, used = stored.store.kernels_of(stored.entry), {t.kernel for t in sub_model.tasks}
-            binaries = {digest: fastest_binary(stored.store, rows[digest]) for digest in used}
+            binaries = read_binaries(stored.store, stored.entry, [sub_model])
             with refused_as_fault():
                 kernels = load_kernels(self.model.engine, binaries)
                 program = self._program(root, sub_model, kernels, _weights(stored))

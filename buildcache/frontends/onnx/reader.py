@@ -7,16 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from google.protobuf.message import DecodeError
-
 from buildcache.cache import Call, Key, Reader, Stored
 from buildcache.engines import Binary, Engine
 from buildcache.errors import CacheFault
-from buildcache.formats.root import decode_root
-from buildcache.formats.root_pb2 import Details, RootModel
+from buildcache.formats.root import decode_details, decode_root
+from buildcache.formats.root_pb2 import RootModel
 from buildcache.frontends.onnx.context import Context
 from buildcache.kernels import machine
-from buildcache.kernels.stored import fastest_binary, keep_prepacked
+from buildcache.kernels.stored import keep_prepacked, read_binaries
 from buildcache.store import Entry
 
 if TYPE_CHECKING:
@@ -56,7 +54,8 @@ class ModelReader(Reader["Model"]):
         entry, ahead, self._ahead = stored.entry, self._ahead, None
         root, binaries, path = ahead[1] if ahead and ahead[0] == entry else read_linkable(stored)
         self.context.admit(root)
-        weights, details = map_weights(path) if path else allocate(0), _details(stored)
+        weights = map_weights(path) if path else allocate(0)
+        details = decode_details(stored.details)
         with refused_as_fault():
             kernels = load_kernels(self.engine, binaries)
             model = link(self.context, self.engine, root, kernels, weights, details, self.graph_id)
@@ -85,17 +84,7 @@ class ModelReader(Reader["Model"]):
 
 
 def read_linkable(stored: Stored) -> Linkable:
-    store, entry = stored.store, stored.entry
-    root, rows = decode_root(stored.read("root")), store.kernels_of(entry)
-    used = {task.kernel for one in root.sub_models for task in one.tasks}
-    if not used <= rows.keys():
-        raise CacheFault(f"entry {entry.fingerprint[:12]} lacks a kernel that its tasks need")
-    binaries = {digest: fastest_binary(store, rows[digest]) for digest in sorted(used)}
-    return Linkable(root, binaries, stored.file("weights") if "weights" in entry.blobs else None)
-
-
-def _details(stored: Stored) -> Details:
-    try:
-        return Details.FromString(stored.details)
-    except DecodeError:
-        raise CacheFault("a model's stored metadata is damaged") from None
+    root = decode_root(stored.read("root"))
+    binaries = read_binaries(stored.store, stored.entry, root.sub_models)
+    weights = stored.file("weights") if "weights" in stored.entry.blobs else None
+    return Linkable(root, binaries, weights)

@@ -57,7 +57,7 @@ class ModelRecipe(ModelReader, Recipe["Model"]):
         return Alias(main, list(requests), lambda to: source.digest(main, to.external) == to.source)
 
     def refusals(self, entry: Entry) -> list[str]:
-        unfit = machine.refusals({**entry.notes, **entry.parts}, self.engine, building=True)
+        unfit = machine.entry_refusals(entry, self.engine, building=True)
         return unfit or release_1.refusals(self.context.cache.store, entry)
 
     def failed_ways(self) -> Failed:

@@ -66,7 +66,7 @@ class Built:
 
     def note(self, verdict: Verdict | None, detour: str = "") -> None:
         if verdict is not None:
-            self.notes[CHECK] = f"unchecked: {verdict.unchecked}" if verdict.unchecked else "passed"
+            self.notes[CHECK] = verdict.note
         if detour:
             self.notes[DETOUR] = detour
 

@@ -49,8 +49,7 @@ def export(wanted: Compile, path: Path) -> Exported:
         raise failure("export it", error) from None
     if verdict.difference:
         raise EngineError(f"its export {verdict.difference}")
-    checked = f"unchecked: {verdict.unchecked}" if verdict.unchecked else "passed"
-    return Exported(path, weight_spans(blob), {"check": checked}, seconds)
+    return Exported(path, weight_spans(blob), {"check": verdict.note}, seconds)
 
 
 def _port(name: str, port: Any) -> Port:

@@ -91,9 +91,6 @@ class Program(NamedTuple):
         )
         return {name: size for pair in pairs for name, size in pair if isinstance(name, str)}
 
-    def is_open(self) -> bool:
-        return any(isinstance(size, str) for spec in self.inputs for size in spec.shape)
-
 
 def name_of(constant: torch.dtype | torch.layout | torch.memory_format) -> str:
     return str(constant).removeprefix("torch.")
