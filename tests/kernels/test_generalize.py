@@ -12,6 +12,7 @@ from buildcache import ir
 from buildcache.engines.openvino import OpenVino
 from buildcache.formats.root import shape_text
 from buildcache.kernels.generalize import buckets
+from buildcache.store import Parcel, Store
 from tests.support.models import (
     MINILM,
     assert_same,
@@ -126,6 +127,15 @@ def test_threads_and_sessions_share_buckets_and_lose_none(compiles):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run_rows, models * 6, [4, 5, 6, 20, 21, 7, 40, 41, 22, 8, 42, 9]))
     assert len(compiles) == len(compiled_for(build(mlp(), weights="bound", **OPENVINO))) == 3
+
+
+def test_a_bucket_whose_kernel_is_not_listed_is_a_fault_and_still_runs(cache):
+    early, late = build(mlp(), **OPENVINO), build(mlp(), **OPENVINO)
+    run_rows(early, 4)
+    with Store(cache) as store, store.writer() as writer:
+        writer.publish_parcel(Parcel([store.entry(early.report.fingerprint)._replace(kernels=())]))
+    with pytest.warns(buildcache.BuildCacheWarning, match="lacks a kernel that its tasks need"):
+        run_rows(late, 5)
 
 
 def test_other_weights_reuse_the_buckets(compiles):
