@@ -143,8 +143,9 @@ def test_a_flipped_byte_is_repaired(warm, aot_compiles):
 
 
 def test_a_lesser_cpu_refuses_the_entry(warm, full):
-    if not full or not shutil.which("qemu-x86_64") or "avx512f" not in cpu.features():
+    if not full or not shutil.which("qemu-x86_64") or "avx2" not in cpu.features():
         pytest.skip("needs --full, qemu-user, and a CPU that is better than the emulated one")
+    lesser = "Haswell" if "avx512f" in cpu.features() else "Nehalem"
     code = """
 fast = buildcache.torch.compile(Net(), compile="never")
 try:
@@ -154,7 +155,7 @@ except buildcache.CacheMiss as miss:
 else:
     raise SystemExit("it was run")
 """
-    outcome_of(start(code, warm, launcher=["qemu-x86_64", "-cpu", "Haswell"]))
+    outcome_of(start(code, warm, launcher=["qemu-x86_64", "-cpu", lesser]))
 
 
 @pytest.mark.parametrize(
